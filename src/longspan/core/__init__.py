@@ -1,0 +1,1 @@
+"""Argument checks, packed ranges and backend choice. Importing these needs torch alone."""

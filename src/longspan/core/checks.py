@@ -1,0 +1,67 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INDICES = (torch.int32, torch.int64)
+FLOAT32_MAX = torch.finfo(torch.float32).max
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int | str] | None,
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+    *,
+    or_cpu: bool = False,
+) -> None:
+    """In `shape`, a number is a required size and a word names a free one."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    if shape is not None and (
+        value.dim() != len(shape)
+        or any(not isinstance(want, str) and want != got for want, got in zip(shape, value.shape, strict=True))
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
+    if device is not None and value.device != device and not (or_cpu and value.device.type == "cpu"):
+        also = " or the CPU" if or_cpu else ""
+        raise ValueError(f"{name} must be on device {device}{also}, got {value.device}")
+
+
+def check_not_empty(name: str, value: Tensor, *axes: int) -> None:
+    """Token axes may be empty; head and feature axes may not."""
+    for axis in axes:
+        if value.shape[axis] == 0:
+            raise ValueError(f"{name} must have a positive size on axis {axis}, got shape {list(value.shape)}")
+
+
+def check_int(name: str, value: object, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__} {value!r}")
+    if value < minimum:
+        expected = "a positive int" if minimum == 1 else f"an int of at least {minimum}"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__} {value!r}")
+
+
+def checked_float(name: str, value: float, *, positive: bool = False) -> float:
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, got {type(value).__name__} {value!r}")
+        value = float(value)
+    if not -FLOAT32_MAX <= value <= FLOAT32_MAX:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    if positive and value <= 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return value

@@ -1,0 +1,1 @@
+"""Pieces that kernels share. Importing these loads Triton."""

@@ -1,0 +1,32 @@
+"""Arithmetic that Triton lacks, or does less exactly by default."""
+
+import triton
+import triton.language as tl
+
+from longspan.core.backends import interpreting
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+INFINITY = tl.constexpr(float("inf"))
+_INTERPRETED = tl.constexpr(interpreting())
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor = None) -> tl.tensor:
+    """A matrix product summed in float32, never through TF32."""
+    if _INTERPRETED:  # it would multiply the bits of bfloat16 as integers
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    if left.dtype == tl.float32:
+        result = tl.dot(left, right, accumulator, input_precision="ieee")
+    else:
+        result = tl.dot(left, right, accumulator)
+    return result
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Relative error near float32's everywhere: a series near 0, where the exponential form cancels."""
+    square = x * x
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    far = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
+    return tl.where(square < 0.09, x + x * square * series, far)

@@ -1,0 +1,40 @@
+"""Online softmax. Running statistics are in base 2; `lse` and sinks are in natural log."""
+
+import triton
+import triton.language as tl
+
+from longspan.device.maths import INFINITY, LN_2, LOG2_E
+
+
+@triton.jit
+def advance_softmax(
+    scores: tl.tensor, scale: tl.tensor, running_max: tl.tensor, running_sum: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Take in the base-2 logits `scores * scale` [rows, keys], with `scale` > 0.
+
+    Returns the tile's unnormalised weights, the factor for earlier output, and the new statistics.
+    """
+    new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
+    shift = tl.where(new_max == -INFINITY, 0.0, new_max)  # nothing visible so far
+    weights = tl.exp2(scores * scale - shift[:, None])
+    rescale = tl.exp2(running_max - shift)
+    return weights, rescale, new_max, running_sum * rescale + tl.sum(weights, 1)
+
+
+@triton.jit
+def finish_softmax(
+    running_max: tl.tensor, running_sum: tl.tensor, sink: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Join the sink (-inf for none). Returns the factor that normalises the output, and `lse`."""
+    key_max = running_max * LN_2
+    top = tl.maximum(key_max, sink)
+    top = tl.where(top == -INFINITY, 0.0, top)
+    rescale = tl.exp(key_max - top)
+    total = running_sum * rescale + tl.exp(sink - top)
+    return tl.where(running_sum == 0, 0.0, rescale / total), top + tl.log(total)
+
+
+@triton.jit
+def base2_lse(lse: tl.tensor) -> tl.tensor:
+    """What to subtract from base-2 logits for probabilities; an empty row's come out as 0."""
+    return tl.where(lse == -INFINITY, INFINITY, lse * LOG2_E)

@@ -1,0 +1,1 @@
+"""One package per operator; each is entered through its `api` module."""

@@ -1,0 +1,1 @@
+"""Packed attention with GQA, softcap, sinks and windows."""

@@ -1,0 +1,133 @@
+"""Packed attention: signature and validation."""
+
+from typing import Any
+
+from torch import Tensor
+
+from longspan.core.backends import MAX_TOKENS, check_backend
+from longspan.core.checks import (
+    FLOATS,
+    INDICES,
+    check_flag,
+    check_int,
+    check_not_empty,
+    check_tensor,
+    checked_float,
+)
+from longspan.core.offsets import check_offsets, ordered_bounds
+from longspan.core.sinks import checked_sink
+from longspan.ops.attention import library
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    key_spans: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    return_lse: bool = False,
+    query_chunk_size: int = 512,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Exact softmax attention over packed sequences.
+
+    Args:
+        q: `[Tq, H, D]`. Query head `h` reads key head `h // (H // Hkv)`.
+        k: `[Tk, Hkv, D]`, or a padded cache `[B, T, Hkv, D]`, which is read in place.
+        v: like `k`, with its own last size `Dv`.
+        cu_seqlens_q: `[B + 1]` offsets of the sequences. Tokens outside them see no key.
+        cu_seqlens_k: the keys' offsets; defaults to `cu_seqlens_q`.
+        key_spans: `[B, 2]`, the half-open part of each padded cache in use; defaults to all of it.
+        scale: multiplies `q.k`; defaults to `D ** -0.5`.
+        causal: query `i` of a sequence stands at key `p = i + Lk - Lq` and sees keys up to `p`.
+        window: `(left, right)` keeps keys `p - left .. p + right`; -1 is unbounded.
+        softcap: if positive, logits become `softcap * tanh(logit / softcap)`.
+        sink: `[n, H]` or `[H]` extra logits, neither scaled nor capped, that carry no value.
+        query_chunk_size: the query rows that the reference scores at once.
+        deterministic: ask for bitwise repeatable gradients.
+        backend: `None` (the fastest that fits), `"reference"` or `"triton"`.
+
+    Returns:
+        `out [Tq, H, Dv]`; with `return_lse`, also the float32 log-sum-exp `[Tq, H]`, sinks included.
+    """
+    _check_operands(q, k, v)
+    check_backend(backend)
+    check_int("query_chunk_size", query_chunk_size, 1)
+    check_flag("return_lse", return_lse)
+    check_flag("deterministic", deterministic)  # every backend's backward is free of atomics
+    sink = checked_sink(sink, q.shape[1], q.device)
+    scale = q.shape[2] ** -0.5 if scale is None else checked_float("scale", scale)
+    softcap = 0.0 if softcap is None else max(checked_float("softcap", softcap), 0.0)
+    left, right = _reach(causal, window)
+    query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans)
+    out, lse = library.attention(
+        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend
+    )
+    return (out, lse) if return_lse else out
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_tensor("q", q, ("tokens", "heads", "dim"), FLOATS)
+    check_not_empty("q", q, 1, 2)
+    tokens = ("batch", "slots") if isinstance(k, Tensor) and k.dim() == 4 else ("tokens",)
+    check_tensor("k", k, (*tokens, "heads", q.shape[2]), (q.dtype,), q.device)
+    check_tensor("v", v, (*k.shape[:-1], "dim"), (q.dtype,), q.device)
+    check_not_empty("k", k, -2)
+    check_not_empty("v", v, -1)
+    if q.shape[1] % k.shape[-2]:
+        raise ValueError(f"q's heads must be a multiple of k's {k.shape[-2]} heads, got {q.shape[1]}")
+
+
+def _reach(causal: bool, window: tuple[int, int] | None) -> tuple[int, int]:
+    """How far a query sees to the left and right of its own position."""
+    check_flag("causal", causal)
+    if window is None:
+        window = (-1, -1)
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be None or a (left, right) pair, got {window!r}")
+    check_int("window[0]", window[0], -1)
+    check_int("window[1]", window[1], -1)
+    left, right = (MAX_TOKENS if side == -1 else min(side, MAX_TOKENS) for side in window)
+    return left, 0 if causal else right
+
+
+def _sequences(
+    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, key_spans: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The queries' offsets, and the keys' offsets or spans, made safe to index with."""
+    sequences, query_offsets = 1, None
+    if cu_seqlens_q is not None:
+        check_offsets("cu_seqlens_q", cu_seqlens_q, q.device)
+        sequences = cu_seqlens_q.shape[0] - 1
+        query_offsets = ordered_bounds(cu_seqlens_q, q.shape[0], "cu_seqlens_q", q.device)
+
+    if k.dim() == 4:
+        if cu_seqlens_k is not None:
+            raise ValueError("cu_seqlens_k is for packed keys; a padded k [B, T, Hkv, D] takes key_spans")
+        if k.shape[0] != sequences:
+            raise ValueError(
+                f"k must hold one cache for each of cu_seqlens_q's {sequences} sequences, got {k.shape[0]}"
+            )
+        if key_spans is None:
+            return query_offsets, None
+        check_tensor("key_spans", key_spans, (sequences, 2), INDICES, q.device, or_cpu=True)
+        return query_offsets, ordered_bounds(key_spans, k.shape[1], "key_spans", q.device)
+
+    if key_spans is not None:
+        raise ValueError(f"key_spans needs a padded k [B, T, Hkv, D], got shape {list(k.shape)}")
+    if cu_seqlens_k is None:
+        if cu_seqlens_q is None or k.shape[0] == q.shape[0]:
+            return query_offsets, query_offsets
+        return query_offsets, ordered_bounds(cu_seqlens_q, k.shape[0], "cu_seqlens_q", q.device)
+    if cu_seqlens_q is None:
+        raise ValueError("cu_seqlens_k needs cu_seqlens_q, got None")
+    check_tensor("cu_seqlens_k", cu_seqlens_k, (sequences + 1,), INDICES, q.device, or_cpu=True)
+    return query_offsets, ordered_bounds(cu_seqlens_k, k.shape[0], "cu_seqlens_k", q.device)

@@ -1,0 +1,41 @@
+"""Tile tables for the Triton attention kernels. `python -m benchmarks.tune attention` ranks candidates."""
+
+from dataclasses import dataclass
+
+from longspan.core.tables import look_up
+
+
+@dataclass(frozen=True)
+class Tiles:
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Config:
+    forward: Tiles
+    query_gradient: Tiles
+    key_gradient: Tiles
+
+
+# Keyed by (bytes per element, largest head dim). These fit 64 KiB of shared memory.
+PORTABLE = {
+    (2, 64): Config(Tiles(128, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 2)),
+    (2, 128): Config(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 2)),
+    (2, 256): Config(Tiles(32, 32, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 8, 1)),
+    (4, 64): Config(Tiles(32, 32, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 4, 1)),
+    (4, 256): Config(Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
+}
+TUNED = {
+    "sm_90": {
+        (2, 64): Config(Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3)),
+        (2, 128): Config(Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 3)),
+        (2, 256): Config(Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 2)),
+    },
+}
+
+
+def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:
+    return look_up(TUNED.get(architecture, {}), PORTABLE, element_bytes, head_dim)

@@ -1,0 +1,82 @@
+"""Attention as a differentiable torch.library op, over whichever backend fits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longspan.core.backends import MAX_TOKENS, choose_backend, limit_obstacle, triton_obstacle, wants_reference
+from longspan.core.operator import Operator
+from longspan.core.precision import compute_dtype
+from longspan.core.sinks import sink_gradient
+from longspan.ops.attention import reference
+from longspan.ops.attention.problem import Problem
+
+
+def backend_for(q: Tensor, v: Tensor, backend: str | None) -> str:
+    if wants_reference(backend, q.device):
+        return "reference"
+    obstacle = triton_obstacle(q) or limit_obstacle(
+        ("a head dim", max(q.shape[-1], v.shape[-1]), 256),
+        ("a token count", max(q.shape[0], v.shape[-3]), MAX_TOKENS - 1),
+    )
+    return choose_backend("attention", backend, {"triton": obstacle})
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None,
+    query_offsets: Tensor | None, key_bounds: Tensor | None,
+    scale: float, softcap: float, left: int, right: int, query_chunk_size: int, backend: str | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    problem = Problem(
+        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend
+    )
+    chosen = backend_for(q, v, backend)
+    out, lse = _forward_fake(*problem)
+    if chosen == "reference":
+        reference.forward(problem, out, lse)
+    else:
+        from longspan.ops.attention import triton_forward
+
+        triton_forward.forward(problem, out, lse)
+    return out, lse
+
+
+def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty((*q.shape[:2], v.shape[-1])), q.new_empty(q.shape[:2], dtype=compute_dtype(q.dtype))
+
+
+def _gradients(
+    grad_out: Tensor, grad_lse: Tensor, out: Tensor, lse: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None,
+    query_offsets: Tensor | None, key_bounds: Tensor | None,
+    scale: float, softcap: float, left: int, right: int, query_chunk_size: int, backend: str | None,
+) -> list[Tensor]:  # fmt: skip
+    problem = Problem(
+        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend
+    )
+    if backend_for(q, v, backend) == "reference":
+        *gradients, delta = reference.backward(problem, grad_out, grad_lse)
+    else:
+        from longspan.ops.attention import triton_backward
+
+        *gradients, delta = triton_backward.backward(problem, out, lse, grad_out, grad_lse)
+    return gradients if sink is None else [*gradients, sink_gradient(sink, lse, delta)]
+
+
+def _gradients_fake(*args: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in args[4:8] if tensor is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:6])
+    ctx.options = inputs[6:]
+
+
+def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[torch.Tensor | None, ...]:
+    gradients = attention_backward(grad_out, grad_lse, *ctx.saved_tensors, *ctx.options)
+    return *gradients, *[None] * (len(Problem._fields) - len(gradients))
+
+
+attention_backward = Operator("attention_backward", _gradients, _gradients_fake)
+attention = Operator("attention", _forward, _forward_fake, _save, _backward)

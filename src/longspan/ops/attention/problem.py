@@ -1,0 +1,28 @@
+"""A validated attention call, as every backend receives it."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Problem(NamedTuple):
+    q: Tensor  # [Tq, H, D]
+    k: Tensor  # packed [Tk, Hkv, D] or padded [B, T, Hkv, D]
+    v: Tensor
+    sink: Tensor | None  # [n, H]
+    query_offsets: Tensor | None  # [B + 1], ordered and in bounds; None for one sequence
+    key_bounds: Tensor | None  # packed: offsets [B + 1]; padded: spans [B, 2]; None for all keys
+    scale: float
+    softcap: float  # 0 is off
+    left: int  # keys visible before and after a query's own position
+    right: int
+    query_chunk_size: int
+    backend: str | None
+
+    @property
+    def padded(self) -> bool:
+        return self.k.dim() == 4
+
+    @property
+    def sequences(self) -> int:
+        return 1 if self.query_offsets is None else self.query_offsets.shape[0] - 1

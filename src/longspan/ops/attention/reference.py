@@ -1,0 +1,105 @@
+"""Attention in PyTorch, one chunk of queries at a time. The backward recomputes each chunk."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longspan.core.precision import compute_dtype, exact_matmul
+from longspan.core.sinks import merged_sink, softmax_share
+from longspan.ops.attention.problem import Problem
+
+
+class Chunk(NamedTuple):
+    rows: slice  # into q
+    keys: tuple[int | slice, ...]  # into k and v: the keys that any of the rows sees
+    hidden: Tensor  # [rows, keys]
+
+
+def _chunks(problem: Problem) -> Iterator[Chunk]:
+    """Chunks cover exactly the rows that see a key."""
+    offsets = [0, len(problem.q)] if problem.query_offsets is None else problem.query_offsets.tolist()
+    if problem.key_bounds is None:
+        spans = [(0, problem.k.shape[-3])] * problem.sequences
+    else:
+        bounds = problem.key_bounds.tolist()
+        spans = bounds if problem.padded else list(itertools.pairwise(bounds))
+
+    for sequence, (key_start, key_end) in enumerate(spans):
+        if key_start == key_end:
+            continue
+        start, end = offsets[sequence], offsets[sequence + 1]
+        shift = key_end - end  # query row r stands at key r + shift
+        for first in range(max(start, key_start - shift - problem.right), end, problem.query_chunk_size):
+            last = min(first + problem.query_chunk_size, end)
+            low = max(key_start, first + shift - problem.left)
+            high = min(key_end, last + shift + problem.right)
+            position = torch.arange(first + shift, last + shift, device=problem.q.device)[:, None]
+            key = torch.arange(low, high, device=problem.q.device)
+            hidden = (key < position - problem.left) | (key > position + problem.right)
+            keys = (sequence, slice(low, high)) if problem.padded else (slice(low, high),)
+            yield Chunk(slice(first, last), keys, hidden)
+
+
+def _by_head(problem: Problem, tokens: Tensor) -> Tensor:
+    """[tokens, heads, dim] as [Hkv, heads per key head, tokens, dim], in the compute dtype."""
+    wide = tokens.to(compute_dtype(problem.q.dtype))
+    return wide.transpose(0, 1).unflatten(0, (problem.k.shape[-2], -1))
+
+
+def _by_token(heads: Tensor) -> Tensor:
+    return heads.flatten(0, 1).transpose(0, 1)
+
+
+def _softmax(problem: Problem, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Probabilities, `lse` [..., rows, 1] and, with a softcap, the tanh of the logits."""
+    logits = exact_matmul(q, k.mT).mul_(problem.scale)
+    squashed = None
+    if problem.softcap:
+        squashed = logits.div_(problem.softcap).tanh_()
+        logits = squashed * problem.softcap
+    logits.masked_fill_(chunk.hidden, -torch.inf)
+
+    sink = merged_sink(problem.sink, q.dtype)
+    sink = q.new_tensor(-torch.inf) if sink is None else sink.view(*q.shape[:2], 1, 1)
+    top = torch.maximum(logits.amax(-1, keepdim=True), sink)
+    weights = softmax_share(logits, top)
+    total = weights.sum(-1, keepdim=True) + softmax_share(sink, top)
+    return weights.div_(total), top + total.log(), squashed
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    sink = merged_sink(problem.sink, lse.dtype)
+    out.zero_()
+    lse[:] = -torch.inf if sink is None else sink
+    for chunk in _chunks(problem):
+        q = _by_head(problem, problem.q[chunk.rows])
+        k, v = _by_head(problem, problem.k[chunk.keys]), _by_head(problem, problem.v[chunk.keys])
+        probabilities, chunk_lse, _ = _softmax(problem, chunk, q, k)
+        out[chunk.rows] = _by_token(exact_matmul(probabilities, v))
+        lse[chunk.rows] = _by_token(chunk_lse)[..., 0]
+
+
+def backward(problem: Problem, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of q, k and v, and each row's `delta = sum(out * grad_out) - grad_lse`."""
+    grad_q = problem.q.new_zeros(problem.q.shape)
+    grad_k, grad_v = grad_lse.new_zeros(problem.k.shape), grad_lse.new_zeros(problem.v.shape)
+    delta = -grad_lse
+    for chunk in _chunks(problem):
+        q, upstream = _by_head(problem, problem.q[chunk.rows]), _by_head(problem, grad_out[chunk.rows])
+        k, v = _by_head(problem, problem.k[chunk.keys]), _by_head(problem, problem.v[chunk.keys])
+        probabilities, _, squashed = _softmax(problem, chunk, q, k)
+
+        grad_probabilities = exact_matmul(upstream, v.mT)
+        delta[chunk.rows] += _by_token((probabilities * grad_probabilities).sum(-1))
+        grad_logits = grad_probabilities.sub_(_by_head(problem, delta[chunk.rows, :, None]))
+        grad_scores = grad_logits.mul_(probabilities).mul_(problem.scale)
+        if squashed is not None:
+            grad_scores *= 1 - squashed.square()
+
+        grad_q[chunk.rows] = _by_token(exact_matmul(grad_scores, k))
+        grad_k[chunk.keys] += exact_matmul(grad_scores.mT, q).sum(1).transpose(0, 1)
+        grad_v[chunk.keys] += exact_matmul(probabilities.mT, upstream).sum(1).transpose(0, 1)
+    return grad_q, grad_k.to(problem.k.dtype), grad_v.to(problem.v.dtype), delta

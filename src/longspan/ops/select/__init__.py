@@ -1,0 +1,1 @@
+"""The DeepSeek Sparse Attention top-k selector."""

@@ -1,0 +1,53 @@
+"""Tile tables for the selector's kernels. `python -m benchmarks.tune select` ranks candidates."""
+
+from dataclasses import dataclass
+
+from longspan.core.tables import look_up
+
+GROUP = 8  # keys that share one stored maximum: a 32-byte sector of scores
+DECODE_QUERIES = 64  # calls with at most this many queries are scored one query at a time
+
+
+@dataclass(frozen=True)
+class Tiles:
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    programs_per_processor: int = 16
+
+
+@dataclass(frozen=True)
+class Config:
+    score: Tiles
+    decode: Tiles
+    descriptors: bool = False  # load through TMA where the strides allow
+
+
+# Keyed by (bytes per element, largest head dim). These fit 64 KiB of shared memory.
+PORTABLE = {
+    (1, 256): Config(Tiles(64, 64, 4, 2), Tiles(1, 64, 4, 2)),
+    (2, 128): Config(Tiles(64, 64, 4, 2), Tiles(1, 64, 4, 2)),
+    (2, 256): Config(Tiles(32, 64, 4, 2), Tiles(1, 32, 4, 1)),
+    (4, 256): Config(Tiles(16, 32, 4, 1), Tiles(1, 16, 8, 1)),
+}
+TUNED = {
+    "sm_90": {
+        (1, 128): Config(Tiles(64, 128, 4, 2), Tiles(1, 128, 4, 3, 4), descriptors=True),
+        (2, 128): Config(Tiles(64, 128, 4, 2), Tiles(1, 128, 4, 3, 4), descriptors=True),
+    },
+    "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(1, 1024, 4, 1)) for size in (1, 2, 4)},
+}
+
+
+def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:
+    return look_up(TUNED.get(architecture, {}), PORTABLE, element_bytes, head_dim)
+
+
+def list_width(topk: int) -> int:
+    """Slots for one row's winners. A program holds GROUP times as many candidates in registers."""
+    return 2048 if topk <= 2048 else 4096
+
+
+def choice_warps(width: int) -> int:
+    return width // 128

@@ -1,0 +1,62 @@
+"""The selector in PyTorch: a chunk of queries walks the keys in blocks and keeps its best so far."""
+
+import torch
+from torch import Tensor
+
+from longspan.core.precision import compute_dtype, exact_matmul
+from longspan.ops.select.problem import Problem
+
+KEY_BLOCK = 2048
+MOST_ROWS = 512  # more would take memory and save no time
+_SORT_BYTES = 72  # per candidate: its score and id, their copies and the sort's own buffers
+
+
+def _scores(problem: Problem, rows: slice, keys: slice) -> Tensor:
+    dtype = compute_dtype(problem.q.dtype)
+    k = problem.k[keys].to(dtype)
+    scores = k.new_zeros(len(problem.q[rows]), len(k))
+    for head in range(problem.q.shape[1]):
+        dots = exact_matmul(problem.q[rows, head].to(dtype), k.T)
+        scores += dots.relu_().mul_(problem.weights[rows, head, None].to(dtype))
+    scores *= problem.scale  # last, so that sums which tie exactly still tie
+    if problem.k_scale is not None:
+        scores *= problem.k_scale[keys].to(dtype)
+    return scores
+
+
+def _best(scores: Tensor, ids: Tensor, topk: int) -> tuple[Tensor, Tensor]:
+    """The `topk` best candidates in their given order, then padding (id -1)."""
+    # An ascending stable sort of the negated scores puts lower ids first, and NaN, our padding, last.
+    cost = (0.0 - scores).masked_fill_(scores.isnan(), torch.inf).masked_fill_(ids < 0, torch.nan)
+    places = cost.argsort(dim=1, stable=True)[:, :topk]
+    in_order = (places + (ids.gather(1, places) < 0) * ids.shape[1]).sort(dim=1).values % ids.shape[1]
+    return scores.gather(1, in_order), ids.gather(1, in_order)
+
+
+def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
+    tokens, _, dim = problem.q.shape
+    keys = len(problem.k)
+    block, kept = min(keys, KEY_BLOCK), min(keys, problem.topk)
+    # 12 bytes an operand leave room for exact_matmul's float64 copy.
+    step = problem.chunk_rows(_SORT_BYTES * (block + kept) + 12 * dim + 64, block * (12 * dim + 32) + 2**14)
+    step = min(step, MOST_ROWS)
+
+    ids.fill_(-1)
+    if scores is not None:
+        scores.fill_(-torch.inf)
+    for first in range(0, tokens, step):
+        rows = slice(first, first + step)
+        starts, ends = problem.starts[rows, None].clamp(0, keys), problem.ends[rows, None].clamp(0, keys)
+        best_ids = ids[rows, 0, :0]
+        best_scores = best_ids.to(compute_dtype(problem.q.dtype))
+        for start in range(int(starts.min()) // block * block, int(ends.max()), block):
+            key = torch.arange(start, min(start + block, keys), dtype=torch.int32, device=ids.device)
+            best_scores, best_ids = _best(
+                torch.cat([best_scores, _scores(problem, rows, slice(start, start + block))], 1),
+                torch.cat([best_ids, torch.where((key >= starts) & (key < ends), key, -1)], 1),
+                kept,
+            )
+        found = best_ids.shape[1]
+        ids[rows, 0, :found] = best_ids
+        if scores is not None:
+            scores[rows, 0, :found] = best_scores.masked_fill_(best_scores.isnan() | (best_ids < 0), -torch.inf)

@@ -1,0 +1,40 @@
+"""The selector's kernel schedule: score a chunk of queries on a panel of keys, then choose.
+
+A panel holds as many keys as one program can choose among, GROUP * GROUP lists' worth. Longer rows
+take several panels, each merged into the winners so far.
+"""
+
+import torch
+from torch import Tensor
+
+from longspan.device.launch import ceil_div, target_of
+from longspan.ops.select import configs
+from longspan.ops.select.configs import GROUP
+from longspan.ops.select.problem import Problem, allocated
+from longspan.ops.select.triton_choose import choose
+from longspan.ops.select.triton_score import Scorer, Workspace
+
+
+def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
+    q, keys = problem.q, problem.k.shape[0]
+    config = configs.config_for(target_of(q.device).architecture, q.element_size(), q.shape[2])
+    tiles = config.decode if q.shape[0] <= configs.DECODE_QUERIES else config.score
+    width = configs.list_width(problem.topk)
+    panel = min(GROUP * GROUP * width, ceil_div(keys, 1024) * 1024)
+
+    # One row of the workspace, in 4-byte words: scores | group maxima | the panel's winners | kept scores
+    maxima_words = panel // GROUP if panel > GROUP * width else 0
+    merge_words = 2 * width if keys > panel else 0
+    row_words = allocated(4 * (panel + maxima_words + merge_words)) // 4
+    step = problem.chunk_rows(4 * row_words)
+    if tiles.queries < step < q.shape[0]:
+        step -= step % tiles.queries
+    words = q.new_empty((step, row_words), dtype=torch.float32)
+    workspace = Workspace(words, panel, width, score_all=scores is not None)
+
+    scorer = Scorer(problem, workspace, tiles, config.descriptors)
+    for first in range(0, q.shape[0], step):
+        rows = min(step, q.shape[0] - first)
+        for panel_start in range(0, keys, panel):
+            scorer.run(first, rows, panel_start)
+            choose(problem, workspace, first, rows, panel_start, ids, scores)

@@ -1,0 +1,61 @@
+"""Calls that reach every shipped tile table at its largest shape.
+
+`python -m tests.compile.calls ARCHITECTURE OPERATOR` prints each kernel's resources, a JSON object a line.
+"""
+
+import json
+import sys
+
+import torch
+
+import longspan
+from longspan.ops.attention import configs as attention_configs
+from longspan.ops.select import configs as select_configs
+from tests.compile.offline import pretend, resources
+
+DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}
+
+
+def table_entries(configs, architecture):
+    entries = sorted({*configs.PORTABLE, *configs.TUNED.get(architecture, ())})
+    return [(DTYPES[size], dim) for size, dim in entries if (size, architecture) != (1, "sm_80")]
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, requires_grad=dtype.itemsize > 1)
+
+
+def attention(architecture):
+    for dtype, dim in table_entries(attention_configs, architecture):
+        q = empty(256, 2, dim, dtype=dtype)
+        out = longspan.attention(q, q, q, cu_seqlens_q=torch.tensor([0, 256]), sink=empty(2), backend="triton")
+        out.backward(out.detach())
+        yield dtype, dim
+
+
+def select(architecture):
+    for dtype, dim in table_entries(select_configs, architecture):
+        for queries, heads in ((128, 32), (1, 128)):
+            q, k = empty(queries, heads, dim, dtype=dtype), empty(2**17, dim, dtype=dtype)
+            ranges = longspan.causal_ranges(torch.tensor([0, 2**17]), queries)
+            longspan.select_topk(q, k, empty(queries, heads), *ranges, 2048, backend="triton")
+        yield dtype, dim
+
+
+def swiglu(architecture):
+    for interleaved in (False, True):
+        x = empty(4, 2 * 10_920, dtype=torch.bfloat16)
+        out = longspan.swiglu(x, limit=7.0, interleaved=interleaved, backend="triton")
+        out.backward(out.detach())
+        yield x.dtype, interleaved
+
+
+OPERATORS = {call.__name__: call for call in (attention, select, swiglu)}
+
+if __name__ == "__main__":
+    architecture, operator = sys.argv[1:]
+    compiled, reported = pretend(architecture), 0
+    for case in OPERATORS[operator](architecture):
+        for kernel in compiled[reported:]:
+            print(json.dumps({"case": str(case), **resources(kernel)}), flush=True)
+        reported = len(compiled)

@@ -1,0 +1,34 @@
+"""Without a GPU the kernels run in Triton's interpreter. With one, `-m gpu` selects what runs on it."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)  # pytest-xdist already fills the cores
+pytest.register_assert_rewrite("tests.support")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned(monkeypatch):
+    """Fill fresh buffers with NaN or a wild integer, so that an unwritten slot cannot pass by luck."""
+    torch.manual_seed(0)
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        tensor = new_empty(self, *args, **kwargs)
+        if type(tensor) is torch.Tensor and not torch.compiler.is_compiling():
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 0x7F7F7F7F)
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

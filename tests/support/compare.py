@@ -1,0 +1,57 @@
+"""The one comparator: row by row, no worse than twice PyTorch in the same dtype, plus a rounding floor."""
+
+import torch
+
+FLOOR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2 * 2**-10, torch.bfloat16: 2 * 2**-7}
+
+
+def assert_accurate(actual, exact, plain, name="result", precision=None):
+    """`exact` is the float64 oracle's result and `plain` the oracle's in the inputs' own dtype.
+
+    The floor is relative to the row's largest magnitude, or to the tensor's typical one where a
+    row cancels to less. `precision` is the inputs' dtype, for results that are stored wider.
+    """
+    assert actual.shape == exact.shape, name
+    floor = FLOOR[precision or actual.dtype]
+    actual, exact, plain = (torch.atleast_1d(x.detach().double()) for x in (actual, exact, plain))
+    finite = exact.isfinite()
+    torch.testing.assert_close(actual[~finite], exact[~finite], equal_nan=True, msg=f"{name}: non-finite values")
+    if not finite.any():
+        return
+
+    def row_max(x):
+        return x.where(finite, 0).abs().amax(-1)
+
+    size = row_max(exact).clamp(min=exact[finite].square().mean().sqrt())
+    allowed = 2 * row_max(plain - exact).nan_to_num(0, 0) + floor * size
+    error = row_max(actual - exact)
+    bad = ~(error <= allowed)
+    assert not bad.any(), (
+        f"{name}: {int(bad.sum())} of {bad.numel()} rows are off, first {bad.nonzero()[:1].tolist()}: "
+        f"error {error[bad].flatten()[0]:.3g}, allowed {allowed[bad].flatten()[0]:.3g}"
+    )
+
+
+def results_and_gradients(function, inputs, upstream):
+    """`function`'s results by position, then its inputs' gradients by name."""
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+    results = function(**leaves)
+    results = results if isinstance(results, tuple) else (results,)
+    grads = [grad.to(result.dtype) for grad, result in zip(upstream, results, strict=True)]
+    gradients = torch.autograd.grad(results, list(leaves.values()), grads)
+    return {f"result {i}": x for i, x in enumerate(results)} | {
+        f"gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)
+    }
+
+
+def assert_matches_oracle(function, oracle, inputs, upstream):
+    """Forward and backward. The first input's dtype is the call's precision."""
+    precision = next(iter(inputs.values())).dtype
+    before = {name: x.clone() for name, x in inputs.items()}
+    actual = results_and_gradients(function, inputs, upstream)
+    exact = results_and_gradients(oracle, {name: x.double() for name, x in inputs.items()}, upstream)
+    plain = results_and_gradients(oracle, inputs, upstream)
+    for name in actual:
+        assert_accurate(actual[name], exact[name], plain[name], name, precision)
+    torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
+    return actual
