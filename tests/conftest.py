@@ -14,9 +14,29 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart():
+    """The interpreter rewires triton.language on every call of a helper; once a launch is enough."""
+    if torch.cuda.is_available():
+        return
+    from triton.runtime import interpreter
+
+    launch, rewire, rewired = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def rewire_once(function):
+        if function.__module__ not in rewired:
+            rewired.add(function.__module__)
+            return rewire(function)
+
+    interpreter._patch_lang = rewire_once
+    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: rewired.clear() or launch(*args, **kwargs)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("site") == ("triton", "cpu") and parameters.get("dtype") == torch.bfloat16:
+        pytest.skip("the interpreter truncates to bfloat16 where a GPU rounds")
 
 
 @pytest.fixture(autouse=True)

@@ -33,10 +33,11 @@ def assert_accurate(actual, exact, plain, name="result", precision=None):
 
 
 def results_and_gradients(function, inputs, upstream):
-    """`function`'s results by position, then its inputs' gradients by name."""
+    """`function`'s results by position, then its inputs' gradients by name. No `upstream` is ones."""
     leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
     results = function(**leaves)
     results = results if isinstance(results, tuple) else (results,)
+    upstream = upstream or [torch.ones_like(result) for result in results]
     grads = [grad.to(result.dtype) for grad, result in zip(upstream, results, strict=True)]
     gradients = torch.autograd.grad(results, list(leaves.values()), grads)
     return {f"result {i}": x for i, x in enumerate(results)} | {

@@ -45,7 +45,7 @@ def _probabilities(
 @triton.jit(do_not_specialize=COUNTS)
 def _query_gradient_kernel(
     grad_q: tl.tensor, out: tl.tensor, lse: tl.tensor, grad_lse: tl.tensor,
-    lse2_by_head: tl.tensor, delta_by_head: tl.tensor,
+    statistics: tl.tensor,
     grad_out: tl.tensor, grad_strides: tl.tuple, slots: tl.tensor,
     q: tl.tensor, k: tl.tensor, v: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
@@ -55,7 +55,7 @@ def _query_gradient_kernel(
     PADDED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also writes the rows' statistics, [heads, tokens], for the key kernel."""
+    """Also writes the rows' statistics, [heads, tokens, (lse2, delta)], for the key kernel."""
     head = tl.program_id(0) // slots
     sequence, first = locate_slot(query_offsets, sequences, slots - 1 - tl.program_id(0) % slots, QUERIES)
     query_start, queries = sequence_span(query_offsets, sequence, sequences, query_tokens, False)
@@ -84,8 +84,7 @@ def _query_gradient_kernel(
     lse2 = base2_lse(tl.load(lse + by_token, rows < queries, 0.0))
     delta = tl.where(sees_keys, tl.sum(output.to(tl.float32) * upstream.to(tl.float32), 1), 0.0)
     delta -= tl.load(grad_lse + by_token, rows < queries, 0.0)
-    tl.store(lse2_by_head + by_head, lse2, rows < queries)
-    tl.store(delta_by_head + by_head, delta, rows < queries)
+    tl.store(statistics + 2 * by_head[:, None] + tl.arange(0, 2), tl.join(lse2, delta), rows[:, None] < queries)
     delta = tl.where(sees_keys, delta, 0.0)
 
     gradient = tl.zeros((QUERIES, WIDTH), tl.float32)
@@ -108,7 +107,7 @@ def _query_gradient_kernel(
 
 @triton.jit(do_not_specialize=COUNTS)
 def _key_gradient_kernel(
-    grad_k: tl.tensor, grad_v: tl.tensor, lse2_by_head: tl.tensor, delta_by_head: tl.tensor,
+    grad_k: tl.tensor, grad_v: tl.tensor, statistics: tl.tensor,
     grad_out: tl.tensor, grad_strides: tl.tuple, slots: tl.tensor,
     q: tl.tensor, k: tl.tensor, v: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
@@ -144,7 +143,7 @@ def _key_gradient_kernel(
         for head in range(key_head * group, key_head * group + group):
             head_q = head_base(q, q_strides, sequence, query_start, head)
             head_grad = head_base(grad_out, grad_strides, sequence, query_start, head)
-            by_head = tl.cast(head, tl.int64) * query_tokens + query_start
+            head_statistics = statistics + 2 * (tl.cast(head, tl.int64) * query_tokens + query_start)
             for step in range(tile_count(tiles, edge)):
                 start = tile_start(tiles, step, edge, QUERIES)
                 query_tile = load_tile(
@@ -154,9 +153,7 @@ def _key_gradient_kernel(
                     head_grad, grad_strides[1], grad_strides[3], start, queries,
                     QUERIES, VALUE_DIM, VALUE_WIDTH, edge,
                 )  # fmt: skip
-                columns = start + tl.arange(0, QUERIES)
-                lse2 = tl.load(lse2_by_head + by_head + columns, columns < queries if edge else None)
-                delta = tl.load(delta_by_head + by_head + columns, columns < queries if edge else None)
+                lse2, delta = tl.split(load_tile(head_statistics, 2, 1, start, queries, QUERIES, 2, 2, edge))
 
                 scores = dot(key_tile, query_tile.T)
                 probabilities, slope = _probabilities(scores, lse2[None, :], scale, softcap)
@@ -183,7 +180,8 @@ def backward(
     q, k, v = problem.q, problem.k, problem.v
     tokens, heads, _ = q.shape
     config = config_of(problem)
-    shared = (lse.new_empty(heads, tokens), lse.new_empty(heads, tokens), grad_out, cache_strides(grad_out))
+    statistics = lse.new_empty(heads, tokens, 2)
+    shared = (statistics, grad_out, cache_strides(grad_out))
 
     grad_q = q.new_empty(q.shape)
     slots = slot_count(problem.query_offsets, tokens, config.query_gradient.queries)
@@ -201,4 +199,4 @@ def backward(
     launch_on(
         _key_gradient_kernel, slots * k.shape[-2], problem, config.key_gradient, grad_k, grad_v, *shared, slots
     )
-    return grad_q, grad_k, grad_v, shared[1].T
+    return grad_q, grad_k, grad_v, statistics[..., 1].T

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from longspan.core.tables import look_up
 
 GROUP = 8  # keys that share one stored maximum: a 32-byte sector of scores
-DECODE_QUERIES = 64  # calls with at most this many queries are scored one query at a time
+DECODE_QUERIES = 64  # calls with at most this many queries use the decode tiles
 
 
 @dataclass(frozen=True)
 class Tiles:
-    queries: int
+    queries: int  # 1 selects the kernel that lays one query's heads along the tile
     keys: int
     warps: int
     stages: int
@@ -29,7 +29,7 @@ PORTABLE = {
     (1, 256): Config(Tiles(64, 64, 4, 2), Tiles(1, 64, 4, 2)),
     (2, 128): Config(Tiles(64, 64, 4, 2), Tiles(1, 64, 4, 2)),
     (2, 256): Config(Tiles(32, 64, 4, 2), Tiles(1, 32, 4, 1)),
-    (4, 256): Config(Tiles(16, 32, 4, 1), Tiles(1, 16, 8, 1)),
+    (4, 256): Config(Tiles(16, 32, 4, 1), Tiles(16, 32, 4, 1)),  # 128 float32 heads do not fit at once
 }
 TUNED = {
     "sm_90": {

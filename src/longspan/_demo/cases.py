@@ -1,0 +1,94 @@
+"""One call per operator, at a model's size on a GPU and a small one on a CPU, with its plain PyTorch twin."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import longspan
+from longspan.ops.attention import library as attention_library
+from longspan.ops.select import library as select_library
+from longspan.ops.swiglu import library as swiglu_library
+
+
+class Case(NamedTuple):
+    title: str
+    backend: str
+    run: Callable[..., Tensor]  # takes `backend`
+    plain: Callable[[], Tensor]
+    error: Callable[[Tensor, Tensor], float]  # of a result against the reference's
+    tolerance: float
+
+
+def _worst_row_error(actual: Tensor, expected: Tensor) -> float:
+    expected = expected.float()
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).max())
+
+
+def _sampler(device: torch.device) -> Callable[..., Tensor]:
+    return partial(torch.randn, device=device, dtype=torch.float32 if device.type == "cpu" else torch.bfloat16)
+
+
+def attention(device: torch.device) -> Case:
+    tokens, heads = (2048, 4) if device.type == "cpu" else (14_336, 24)
+    q, k, v = _sampler(device)(3, tokens, heads, 128)
+    sink = torch.randn(heads, device=device)
+
+    def plain() -> Tensor:
+        logits = torch.einsum("qhd,khd->hqk", q * 128**-0.5, k)
+        logits = torch.cat([logits, sink.to(q.dtype)[:, None, None].expand(-1, tokens, 1)], -1)
+        return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., :-1], v)
+
+    return Case(
+        f"attention with sinks: {tokens:,} tokens, {heads} heads x 128",
+        attention_library.backend_for(q, v, None),
+        partial(longspan.attention, q, k, v, sink=sink),
+        plain,
+        _worst_row_error,
+        2**-6,
+    )
+
+
+def select_topk(device: torch.device) -> Case:
+    tokens, heads, topk = (2048, 8, 256) if device.type == "cpu" else (16_384, 32, 2048)
+    q, k = _sampler(device)(tokens, heads, 128), _sampler(device)(tokens, 128)
+    weights = torch.randn(tokens, heads, device=device)
+    starts, ends = longspan.causal_ranges(torch.tensor([0, tokens], device=device), tokens)
+
+    def plain() -> Tensor:
+        scores = weights[:, None] @ (q.float() @ k.float().T).relu_()
+        future = torch.arange(tokens, device=device) >= ends[:, None, None]
+        best, ids = scores.masked_fill_(future, -torch.inf).topk(topk)
+        return ids.masked_fill_(best == -torch.inf, -1)
+
+    def share_of_other_ids(actual: Tensor, expected: Tensor) -> float:
+        """In the worst row. Keys whose scores tie within rounding may swap, one pair at a time."""
+        chosen = torch.zeros(2, tokens, tokens + 1, dtype=torch.bool, device=device)
+        chosen.scatter_(2, torch.stack([actual, expected])[:, :, 0].long() + 1, True)
+        return float((chosen[0] != chosen[1]).sum(1).max()) / (2 * topk)
+
+    return Case(
+        f"select_topk: {tokens:,} tokens, {heads} heads x 128, top {topk:,}",
+        select_library.backend_for(q, k, topk, None),
+        partial(longspan.select_topk, q, k, weights, starts, ends, topk),
+        plain,
+        share_of_other_ids,
+        2 / topk,
+    )
+
+
+def swiglu7(device: torch.device) -> Case:
+    tokens, width = (1024, 1280) if device.type == "cpu" else (14_336, 8192)
+    x = 3 * _sampler(device)(tokens, 2 * width)
+
+    def plain() -> Tensor:
+        gate, up = x[:, ::2].float().clamp(max=7), x[:, 1::2].float().clamp(-7, 7)
+        return (gate * torch.sigmoid(1.702 * gate) * (up + 1)).to(x.dtype)
+
+    title = f"swiglu7: {tokens:,} tokens x {width:,}"
+    return Case(title, swiglu_library.backend_for(x, None), partial(longspan.swiglu7, x), plain, _worst_row_error, 2**-8)
+
+
+CASES = (attention, select_topk, swiglu7)

@@ -1,0 +1,32 @@
+"""Every shipped tile table compiles for its targets and fits their shared memory. No GPU is used."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.compile.calls import OPERATORS
+from tests.compile.offline import TARGETS
+
+MOST_SPILLED_BYTES = 512  # per thread; a tile that is too large for its registers spills kilobytes
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("architecture", TARGETS)
+def test_kernels_fit(architecture, operator):
+    # A process of its own, since a process either interprets or compiles.
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.compile.calls", architecture, operator],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr[-3000:]
+    kernels = [json.loads(line) for line in process.stdout.splitlines()]
+    assert kernels
+    assert not [kernel for kernel in kernels if kernel["shared"] > TARGETS[architecture][1]]
+    assert not [kernel for kernel in kernels if kernel["spilled"] > MOST_SPILLED_BYTES]

@@ -1,0 +1,69 @@
+"""One small call per operator, for the rules that every operator keeps."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import longspan
+from tests.support.compare import results_and_gradients
+
+
+class Example(NamedTuple):
+    name: str
+    inputs: Callable  # (site, tokens, dtype) -> tensors by name
+    run: Callable  # (backend, **inputs) -> a tuple of tensors
+    differentiable: bool = True
+
+    def everything(self, backend, inputs, run=None):
+        """Results and gradients by name."""
+        run = run or self.run
+        if not self.differentiable:
+            return dict(enumerate(run(backend, **inputs)))
+        floats = {name: x for name, x in inputs.items() if x.is_floating_point()}
+        return results_and_gradients(lambda **leaves: run(backend, **inputs | leaves), floats, None)
+
+
+def _offsets(site, tokens):
+    return site.ints([0, tokens // 3, tokens])
+
+
+EXAMPLES = [
+    Example(
+        "attention",
+        lambda site, tokens, dtype: {
+            "q": site.randn(tokens, 4, 32, dtype=dtype),
+            "k": site.randn(tokens, 2, 32, dtype=dtype),
+            "v": site.randn(tokens, 2, 32, dtype=dtype),
+            "sink": site.randn(4),
+            "cu_seqlens_q": _offsets(site, tokens),
+        },
+        lambda backend, **inputs: longspan.attention(
+            **inputs, window=(30, -1), causal=True, softcap=9.0, return_lse=True, deterministic=True, backend=backend
+        ),
+    ),
+    Example(
+        "select_topk",
+        lambda site, tokens, dtype: {
+            "q": site.randn(tokens, 2, 32, dtype=dtype),
+            "k": site.randn(tokens, 32, dtype=dtype),
+            "weights": site.randn(tokens, 2),
+            "offsets": _offsets(site, tokens),
+        },
+        lambda backend, q, k, weights, offsets: longspan.select_topk(
+            q, k, weights, *longspan.causal_ranges(offsets, q.shape[0]), 8, return_scores=True, backend=backend
+        ),
+        differentiable=False,
+    ),
+    Example(
+        "swiglu",
+        lambda site, tokens, dtype: {"x": 5 * site.randn(tokens, 96, dtype=dtype)},
+        lambda backend, x: (longspan.swiglu7(x, backend=backend),),
+    ),
+]
+every_operator = pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -1,0 +1,87 @@
+"""Bad arguments raise before any work, and the message names the cause."""
+
+import pytest
+import torch
+from torch import ones, tensor
+
+import longspan
+
+ATTENTION = {"q": ones(6, 4, 8), "k": ones(6, 2, 8), "v": ones(6, 2, 8)}
+PADDED = {"k": ones(1, 6, 2, 8), "v": ones(1, 6, 2, 8)}
+SELECT = {
+    "q": ones(3, 2, 8),
+    "k": ones(5, 8),
+    "weights": ones(3, 2),
+    "starts": tensor([0, 0, 0]),
+    "ends": tensor([5, 5, 5]),
+    "topk": 2,
+}
+VALID = {
+    "attention": ATTENTION,
+    "select_topk": SELECT,
+    "causal_ranges": {"cu_seqlens": tensor([0, 4]), "query_len": 4},
+    "swiglu": {"x": ones(2, 4)},
+}
+CASES = {
+    "attention": [
+        ({"q": [1.0]}, TypeError, "q must be a tensor, got list"),
+        ({"q": ones(6, 8)}, ValueError, r"q must have shape \[tokens, heads, dim\], got \[6, 8\]"),
+        ({"q": ones(6, 4, 8).long()}, TypeError, "q must have dtype .* got torch.int64"),
+        ({"q": ones(6, 3, 8)}, ValueError, "multiple of k's 2 heads, got 3"),
+        ({"q": ones(6, 0, 8)}, ValueError, "q must have a positive size on axis 1"),
+        ({"k": ones(6, 2, 8).half()}, TypeError, "k must have dtype torch.float32, got torch.float16"),
+        ({"k": ones(6, 2, 8, device="meta")}, ValueError, "k must be on device cpu, got meta"),
+        ({"k": ones(6, 2, 9)}, ValueError, r"k must have shape \[tokens, heads, 8\]"),
+        ({"v": ones(5, 2, 8)}, ValueError, r"v must have shape \[6, 2, dim\]"),
+        ({"sink": ones(3)}, ValueError, r"sink must have shape \[4\], got \[3\]"),
+        ({"cu_seqlens_q": tensor([0.0, 6.0])}, TypeError, "cu_seqlens_q must have dtype"),
+        ({"cu_seqlens_q": tensor([-1, 6])}, ValueError, r"cu_seqlens_q\[0\] = -1 is negative"),
+        ({"cu_seqlens_q": tensor([0, 4, 3])}, ValueError, r"cu_seqlens_q\[2\] = 3 is decreasing"),
+        ({"cu_seqlens_q": tensor([0, 7])}, ValueError, r"cu_seqlens_q\[1\] = 7 is past the end"),
+        ({"cu_seqlens_q": tensor([0, 6]), "cu_seqlens_k": tensor([0, 1, 6])}, ValueError, "cu_seqlens_k must have"),
+        ({"cu_seqlens_k": tensor([0, 6])}, ValueError, "cu_seqlens_k needs cu_seqlens_q"),
+        ({"key_spans": tensor([[0, 6]])}, ValueError, "key_spans needs a padded k"),
+        (PADDED | {"key_spans": tensor([[4, 2]])}, ValueError, r"key_spans\[0, 1\] = 2 is decreasing"),
+        (PADDED | {"cu_seqlens_q": tensor([0, 2, 6])}, ValueError, "2 sequences, got 1"),
+        (PADDED | {"cu_seqlens_k": tensor([0, 6])}, ValueError, "takes key_spans"),
+        ({"window": 3}, TypeError, "window must be None or a"),
+        ({"window": (-2, 0)}, ValueError, r"window\[0\] must be an int of at least -1, got -2"),
+        ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"softcap": "30"}, TypeError, "softcap must be a number"),
+        ({"causal": "no"}, TypeError, "causal must be a bool"),
+        ({"query_chunk_size": 0}, ValueError, "query_chunk_size must be a positive int, got 0"),
+        ({"query_chunk_size": True}, TypeError, "query_chunk_size must be an int, got bool"),
+        ({"query_chunk_size": 2.0, "backend": "triton"}, TypeError, "query_chunk_size must be an int, got float"),
+    ],
+    "select_topk": [
+        ({"k": ones(5, 1, 8)}, ValueError, r"k must have shape \[keys, 8\]"),
+        ({"weights": ones(3, 1)}, ValueError, r"weights must have shape \[3, 2\]"),
+        ({"starts": ones(3)}, TypeError, "starts must have dtype"),
+        ({"ends": tensor([5])}, ValueError, r"ends must have shape \[3\]"),
+        ({"k_scale": ones(4)}, ValueError, r"k_scale must have shape \[5\]"),
+        ({"topk": 0}, ValueError, "topk must be a positive int"),
+        ({"scale": -1.0}, ValueError, "scale must be positive"),
+        ({"query_chunk_size": -1}, ValueError, "query_chunk_size must be a positive int"),
+        ({"workspace_bytes": 1e9}, TypeError, "workspace_bytes must be an int"),
+    ],
+    "causal_ranges": [
+        ({"cu_seqlens": tensor([3, 1])}, ValueError, "is decreasing"),
+        ({"cu_seqlens": tensor([], dtype=torch.int32)}, ValueError, r"cu_seqlens must have shape \[sequences \+ 1\]"),
+        ({"query_offset": -1}, ValueError, "query_offset must be an int of at least 0"),
+        ({"query_offset": 2**31}, ValueError, "must fit int32"),
+    ],
+    "swiglu": [
+        ({"x": ones(2, 5)}, ValueError, r"even last size, got \[2, 5\]"),
+        ({"x": ones(())}, ValueError, "x must have shape"),
+        ({"limit": -7.0}, ValueError, "limit must be positive"),
+        ({"out_dtype": torch.int8}, TypeError, "out_dtype must be"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("operator", "change", "error", "message"), [(name, *case) for name, cases in CASES.items() for case in cases]
+)
+def test_bad_argument(operator, change, error, message):
+    with pytest.raises(error, match=message):
+        getattr(longspan, operator)(**VALID[operator] | change)
