@@ -39,7 +39,9 @@ def record(path: Path, run: dict[str, object], row: dict[str, object]) -> None:
     rows = {report.identity(each): each for each in [*stored["rows"], row]}.values()
     runs = stored["runs"] | {row["run"]: run}
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps({"runs": {each["run"]: runs[each["run"]] for each in rows}, "rows": [*rows]}, indent=1))
+    partial.write_text(
+        json.dumps({"runs": {each["run"]: runs[each["run"]] for each in rows}, "rows": [*rows]}, indent=1)
+    )
     partial.replace(path)
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.trial import Trial, randn
 from longspan.core.memory import peak_bytes
 
-SECONDS_PER_CONTENDER = 1.0  # a slow one stops here, once it has LEAST_REPEATS
+SECONDS_PER_CONTENDER = 0.5  # a slow one stops here, once it has LEAST_REPEATS
 LEAST_REPEATS = 3
 
 
@@ -21,15 +21,15 @@ def _larger_than_l2() -> torch.Tensor:
     return torch.zeros(2**26, device="cuda")
 
 
-def _event_ms(run: Callable[[], Any]) -> float:
+def _enqueue(run: Callable[[], Any]) -> Callable[[], float]:
+    """Queue one timed call without waiting for it. The result reads its milliseconds."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     _larger_than_l2().sum()  # a read, so that no dirty line is written back inside the timed region
-    torch.cuda._sleep(10**6)  # the host gets half a millisecond ahead, as it does inside a model
+    torch.cuda._sleep(10**6)  # lets the host get half a millisecond ahead, as it does inside a model
     start.record()
     run()
     end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+    return lambda: end.synchronize() or start.elapsed_time(end)
 
 
 def _wall_ms(run: Callable[[], Any], calls: int = 100) -> float:
@@ -52,13 +52,16 @@ def alternate(runs: dict[str, Callable[[], Any]], repeats: int, clock: str = "ev
     """Milliseconds per call. Taking turns gives every contender the same clocks and temperature."""
     if clock == "graph":
         runs = {name: _captured(run) for name, run in runs.items()}
-    timer = _wall_ms if clock == "wall" else _event_ms
-    times: dict[str, list[float]] = {name: [] for name in runs}
+    if clock == "wall":
+        rounds = [{name: _wall_ms(run) for name, run in runs.items()} for _ in range(repeats)]
+        return {name: [times[name] for times in rounds] for name in runs}
+    affordable = {name: SECONDS_PER_CONTENDER * 1e3 / _enqueue(run)() for name, run in runs.items()}
+    readers: dict[str, list[Callable[[], float]]] = {name: [] for name in runs}
     for repeat in range(repeats):
         for name, run in runs.items():
-            if repeat < LEAST_REPEATS or sum(times[name]) < SECONDS_PER_CONTENDER * 1e3:
-                times[name].append(timer(run))
-    return times
+            if repeat < max(LEAST_REPEATS, affordable[name]):
+                readers[name].append(_enqueue(run))
+    return {name: [read() for read in readers[name]] for name in runs}
 
 
 def temporary_mib(run: Callable[[], Any]) -> float:

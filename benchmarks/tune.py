@@ -54,7 +54,9 @@ def select() -> Iterator[Sweep]:
         return lambda: longspan.select_topk(*operands, *ranges, 2048, backend="triton")
 
     shapes = [(64, 64, 4), (64, 128, 4), (128, 128, 8)]
-    candidates = [select_configs.Tiles(*shape, stages, depth) for shape in shapes for stages in (2, 3) for depth in (4, 16)]
+    candidates = [
+        select_configs.Tiles(*shape, stages, depth) for shape in shapes for stages in (2, 3) for depth in (4, 16)
+    ]
     yield Sweep("score, 64K", select_configs, "score", candidates, prepare)
 
 

@@ -22,7 +22,9 @@ def python(*args, cwd=None, **variables):
 
 
 def test_import_loads_neither_triton_nor_transformers_nor_a_gpu():
-    script = "import sys, torch, longspan; print({'triton', 'transformers'} & {*sys.modules}, torch.cuda.is_initialized())"
+    script = (
+        "import sys, torch, longspan; print({'triton', 'transformers'} & {*sys.modules}, torch.cuda.is_initialized())"
+    )
     assert python("-c", script).strip() == "set() False"
 
 

@@ -12,7 +12,9 @@ from benchmarks.trial import OURS, Trial, randn
 TOPK, DIM = 2048, 128
 
 
-def chunked_topk(q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, chunks: list[list[int]]) -> Tensor:
+def chunked_topk(
+    q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, chunks: list[list[int]]
+) -> Tensor:
     """Plain PyTorch. Each of `chunks` (first row, end row, first key, end key) scores only the keys it needs."""
     ids = q.new_full((len(q), 1, TOPK), -1, dtype=torch.int32)
     for first, last, low, high in chunks:
@@ -42,7 +44,13 @@ def trials(tokens: int, heads: int = 32, queries: int | None = None, document: i
     queries = min(queries or tokens, tokens)
     offsets = torch.tensor([*range(0, tokens, document or tokens), tokens], device="cuda")
     starts, ends = longspan.causal_ranges(offsets, queries, query_offset=tokens - queries)
-    operands = (randn(queries, heads, DIM), randn(tokens, DIM), randn(queries, heads, dtype=torch.float32), starts, ends)
+    operands = (
+        randn(queries, heads, DIM),
+        randn(tokens, DIM),
+        randn(queries, heads, dtype=torch.float32),
+        starts,
+        ends,
+    )
 
     rows = max(2**30 // (heads * (document or tokens)), 1)  # 4 GiB of per-head scores
     edges = [(first, min(first + rows, queries)) for first in range(0, queries, rows)]

@@ -53,6 +53,4 @@ class SwiGLU7(SwiGLU):
         *,
         backend: str | None = None,
     ) -> None:
-        super().__init__(
-            alpha=alpha, limit=limit, up_bias=1.0, interleaved=True, out_dtype=out_dtype, backend=backend
-        )
+        super().__init__(alpha=alpha, limit=limit, up_bias=1.0, interleaved=True, out_dtype=out_dtype, backend=backend)

@@ -6,7 +6,7 @@ import torch
 
 import longspan
 from tests.attention.oracle import dense_attention
-from tests.support.compare import assert_matches_oracle
+from tests.support.compare import assert_matches_oracle, delta_terms
 
 
 def operands(site, queries, keys, heads=4, key_heads=2, dim=32, value_dim=None, sinks=1, dtype=torch.float32):
@@ -31,4 +31,10 @@ def attend(site, **options):
 
 def check(site, inputs, **options):
     oracle = partial(dense_attention, **options)
-    return assert_matches_oracle(attend(site, **options), oracle, inputs, upstream_for(site, inputs))
+    upstream, terms = upstream_for(site, inputs), {}
+    if site.backend != "reference" and inputs["q"].element_size() == 2:
+        wide = {name: x.double() for name, x in inputs.items()}
+        out, mean_key = oracle(**wide)[0], oracle(**wide | {"v": wide["k"]})[0]
+        scale = options.get("scale", inputs["q"].shape[-1] ** -0.5)
+        terms["gradient of q"] = delta_terms(out, upstream[0], mean_key, scale)
+    return assert_matches_oracle(attend(site, **options), oracle, inputs, upstream, terms)

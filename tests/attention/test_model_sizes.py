@@ -46,6 +46,4 @@ def test_offsets_on_the_gpu_are_clamped_and_on_the_cpu_are_uploaded():
     inputs = operands(GPU, 100, 100)
     wild = GPU.ints([-5, 40, 10, 2**40, 70], torch.int64)
     tame = torch.tensor([0, 40, 40, 100, 100])
-    assert torch.equal(
-        longspan.attention(**inputs, cu_seqlens_q=wild), longspan.attention(**inputs, cu_seqlens_q=tame)
-    )
+    assert torch.equal(longspan.attention(**inputs, cu_seqlens_q=wild), longspan.attention(**inputs, cu_seqlens_q=tame))

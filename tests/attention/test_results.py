@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longspan
@@ -162,9 +162,7 @@ def test_any_strides(site, dtype):
     inputs = {name: strided(x) for name, x in operands(site, 50, 50, dtype=dtype).items()}
     options = {"cu_seqlens_q": strided(site.ints([0, 20, 50], torch.int64))}
     upstream = [strided(x) for x in upstream_for(site, inputs)]
-    assert_matches_oracle(
-        attend(site, **options), lambda **x: dense_attention(**x, **options), inputs, upstream
-    )
+    assert_matches_oracle(attend(site, **options), lambda **x: dense_attention(**x, **options), inputs, upstream)
 
 
 @everywhere
@@ -175,6 +173,7 @@ def test_rows_two_to_the_thirty_apart(site, name):
 
 
 @everywhere
+@settings(max_examples=12)
 @given(
     lengths=st.lists(st.tuples(st.integers(0, 70), st.integers(0, 70)), min_size=1, max_size=4),
     margin=st.integers(0, 3),

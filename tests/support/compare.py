@@ -5,11 +5,12 @@ import torch
 FLOOR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2 * 2**-10, torch.bfloat16: 2 * 2**-7}
 
 
-def assert_accurate(actual, exact, plain, name="result", precision=None):
+def assert_accurate(actual, exact, plain, name="result", precision=None, terms=None):
     """`exact` is the float64 oracle's result and `plain` the oracle's in the inputs' own dtype.
 
     The floor is relative to the row's largest magnitude, or to the tensor's typical one where a
     row cancels to less. `precision` is the inputs' dtype, for results that are stored wider.
+    `terms` is, per row, the magnitude of a rounded term that cancels inside the result.
     """
     assert actual.shape == exact.shape, name
     floor = FLOOR[precision or actual.dtype]
@@ -23,6 +24,8 @@ def assert_accurate(actual, exact, plain, name="result", precision=None):
         return x.where(finite, 0).abs().amax(-1)
 
     size = row_max(exact).clamp(min=exact[finite].square().mean().sqrt())
+    if terms is not None:
+        size = size.maximum(terms)
     allowed = 2 * row_max(plain - exact).nan_to_num(0, 0) + floor * size
     error = row_max(actual - exact)
     bad = ~(error <= allowed)
@@ -45,7 +48,7 @@ def results_and_gradients(function, inputs, upstream):
     }
 
 
-def assert_matches_oracle(function, oracle, inputs, upstream):
+def assert_matches_oracle(function, oracle, inputs, upstream, terms=None):
     """Forward and backward. The first input's dtype is the call's precision."""
     precision = next(iter(inputs.values())).dtype
     before = {name: x.clone() for name, x in inputs.items()}
@@ -53,6 +56,15 @@ def assert_matches_oracle(function, oracle, inputs, upstream):
     exact = results_and_gradients(oracle, {name: x.double() for name, x in inputs.items()}, upstream)
     plain = results_and_gradients(oracle, inputs, upstream)
     for name in actual:
-        assert_accurate(actual[name], exact[name], plain[name], name, precision)
+        assert_accurate(actual[name], exact[name], plain[name], name, precision, (terms or {}).get(name))
     torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
     return actual
+
+
+def delta_terms(out, upstream, mean_key, scale):
+    """The size, per row, of the term that kernels subtract in q's gradient.
+
+    That term is `scale * sum(out * upstream) * mean_key`, with keys weighted by their probabilities.
+    Like every flash backward, the kernels take it from the saved `out`, rounded once to its dtype.
+    """
+    return abs(scale) * (out.double() * upstream).norm(dim=-1) * mean_key.abs().amax(-1)

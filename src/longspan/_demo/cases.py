@@ -88,7 +88,9 @@ def swiglu7(device: torch.device) -> Case:
         return (gate * torch.sigmoid(1.702 * gate) * (up + 1)).to(x.dtype)
 
     title = f"swiglu7: {tokens:,} tokens x {width:,}"
-    return Case(title, swiglu_library.backend_for(x, None), partial(longspan.swiglu7, x), plain, _worst_row_error, 2**-8)
+    return Case(
+        title, swiglu_library.backend_for(x, None), partial(longspan.swiglu7, x), plain, _worst_row_error, 2**-8
+    )
 
 
 CASES = (attention, select_topk, swiglu7)

@@ -32,7 +32,9 @@ def _check(case: Case, device: torch.device) -> bool:
     against = "plain PyTorch" if case.backend == "reference" else "the reference"
     error = case.error(case.run(), case.plain() if case.backend == "reference" else case.run(backend="reference"))
     passed = error <= case.tolerance
-    print(f"  error          {error:.1e} against {against} (limit {case.tolerance:.1e}): {'ok' if passed else 'MISMATCH'}")
+    print(
+        f"  error          {error:.1e} against {against} (limit {case.tolerance:.1e}): {'ok' if passed else 'MISMATCH'}"
+    )
     print(f"  longspan      {_cost(case.run, device)}", flush=True)
     print(f"  plain PyTorch {_cost(case.plain, device)}", flush=True)
     return passed

@@ -22,9 +22,7 @@ def advance_softmax(
 
 
 @triton.jit
-def finish_softmax(
-    running_max: tl.tensor, running_sum: tl.tensor, sink: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def finish_softmax(running_max: tl.tensor, running_sum: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Join the sink (-inf for none). Returns the factor that normalises the output, and `lse`."""
     key_max = running_max * LN_2
     top = tl.maximum(key_max, sink)

@@ -28,9 +28,7 @@ def _forward(
     query_offsets: Tensor | None, key_bounds: Tensor | None,
     scale: float, softcap: float, left: int, right: int, query_chunk_size: int, backend: str | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    problem = Problem(
-        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend
-    )
+    problem = Problem(q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend)
     chosen = backend_for(q, v, backend)
     out, lse = _forward_fake(*problem)
     if chosen == "reference":
@@ -52,9 +50,7 @@ def _gradients(
     query_offsets: Tensor | None, key_bounds: Tensor | None,
     scale: float, softcap: float, left: int, right: int, query_chunk_size: int, backend: str | None,
 ) -> list[Tensor]:  # fmt: skip
-    problem = Problem(
-        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend
-    )
+    problem = Problem(q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend)
     if backend_for(q, v, backend) == "reference":
         *gradients, delta = reference.backward(problem, grad_out, grad_lse)
     else:

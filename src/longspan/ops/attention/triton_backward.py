@@ -73,9 +73,7 @@ def _query_gradient_kernel(
     v = head_base(v, v_strides, sequence, key_start, head // group)
     grad_out = head_base(grad_out, grad_strides, sequence, query_start, head)
     query_tile = load_tile(q, q_strides[1], q_strides[3], first, queries, QUERIES, DIM, WIDTH)
-    upstream = load_tile(
-        grad_out, grad_strides[1], grad_strides[3], first, queries, QUERIES, VALUE_DIM, VALUE_WIDTH
-    )
+    upstream = load_tile(grad_out, grad_strides[1], grad_strides[3], first, queries, QUERIES, VALUE_DIM, VALUE_WIDTH)
     out += (query_start * heads + head) * VALUE_DIM
     output = load_tile(out, heads * VALUE_DIM, 1, first, queries, QUERIES, VALUE_DIM, VALUE_WIDTH)
 
@@ -92,9 +90,7 @@ def _query_gradient_kernel(
         for step in range(tile_count(tiles, edge)):
             start = tile_start(tiles, step, edge, KEYS)
             key_tile = load_tile(k, k_strides[1], k_strides[3], start, keys, KEYS, DIM, WIDTH, edge)
-            value_tile = load_tile(
-                v, v_strides[1], v_strides[3], start, keys, KEYS, VALUE_DIM, VALUE_WIDTH, edge
-            )
+            value_tile = load_tile(v, v_strides[1], v_strides[3], start, keys, KEYS, VALUE_DIM, VALUE_WIDTH, edge)
             probabilities, slope = _probabilities(dot(query_tile, key_tile.T), lse2[:, None], scale, softcap)
             grad_scores = probabilities * slope * (dot(upstream, value_tile.T) - delta[:, None])
             if edge:
@@ -146,9 +142,7 @@ def _key_gradient_kernel(
             head_statistics = statistics + 2 * (tl.cast(head, tl.int64) * query_tokens + query_start)
             for step in range(tile_count(tiles, edge)):
                 start = tile_start(tiles, step, edge, QUERIES)
-                query_tile = load_tile(
-                    head_q, q_strides[1], q_strides[3], start, queries, QUERIES, DIM, WIDTH, edge
-                )
+                query_tile = load_tile(head_q, q_strides[1], q_strides[3], start, queries, QUERIES, DIM, WIDTH, edge)
                 upstream = load_tile(
                     head_grad, grad_strides[1], grad_strides[3], start, queries,
                     QUERIES, VALUE_DIM, VALUE_WIDTH, edge,
@@ -196,7 +190,5 @@ def backward(
     else:
         grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
         slots = slot_count(problem.key_bounds, k.shape[0], config.key_gradient.keys)
-    launch_on(
-        _key_gradient_kernel, slots * k.shape[-2], problem, config.key_gradient, grad_k, grad_v, *shared, slots
-    )
+    launch_on(_key_gradient_kernel, slots * k.shape[-2], problem, config.key_gradient, grad_k, grad_v, *shared, slots)
     return grad_q, grad_k, grad_v, statistics[..., 1].T

@@ -74,12 +74,8 @@ def _forward_kernel(
                 scores, to_base2 = scores * scale, LOG2_E
             if edge:
                 scores = tl.where(visible(rows, start, keys, lowest, highest, KEYS), scores, -INFINITY)
-            weights, rescale, running_max, running_sum = advance_softmax(
-                scores, to_base2, running_max, running_sum
-            )
-            value_tile = load_tile(
-                v, v_strides[1], v_strides[3], start, keys, KEYS, VALUE_DIM, VALUE_WIDTH, edge
-            )
+            weights, rescale, running_max, running_sum = advance_softmax(scores, to_base2, running_max, running_sum)
+            value_tile = load_tile(v, v_strides[1], v_strides[3], start, keys, KEYS, VALUE_DIM, VALUE_WIDTH, edge)
             output = dot(weights.to(value_tile.dtype), value_tile, output * rescale[:, None])
 
     sink_logit = -INFINITY if sink is None else tl.load(sink + head)
@@ -121,6 +117,4 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     tiles = config_of(problem).forward
     slots = slot_count(problem.query_offsets, tokens, tiles.queries)
     sink = merged_sink(problem.sink, torch.float32)
-    launch_on(
-        _forward_kernel, slots * heads, problem, tiles, out, lse, sink, slots, POSITIVE_SCALE=problem.scale > 0
-    )
+    launch_on(_forward_kernel, slots * heads, problem, tiles, out, lse, sink, slots, POSITIVE_SCALE=problem.scale > 0)

@@ -62,9 +62,7 @@ def reachable(length: tl.tensor, sequence: tl.tensor, sequences: tl.tensor) -> t
 
 
 @triton.jit
-def band(
-    queries: tl.tensor, keys: tl.tensor, left: tl.tensor, right: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def band(queries: tl.tensor, keys: tl.tensor, left: tl.tensor, right: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The lowest and highest visible `key - query`, both counted from their sequence's start."""
     return tl.maximum(keys - queries - left, -queries), tl.minimum(keys - queries + right, keys)
 
@@ -126,8 +124,6 @@ def visible(
 
 
 @triton.jit
-def head_base(
-    cache: tl.tensor, strides: tl.tuple, sequence: tl.tensor, start: tl.tensor, head: tl.tensor
-) -> tl.tensor:
+def head_base(cache: tl.tensor, strides: tl.tuple, sequence: tl.tensor, start: tl.tensor, head: tl.tensor) -> tl.tensor:
     """The address of one head of a sequence's first token."""
     return cache + sequence.to(tl.int64) * strides[0] + start * strides[1] + tl.cast(head, tl.int64) * strides[2]

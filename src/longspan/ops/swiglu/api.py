@@ -67,6 +67,4 @@ def swiglu7(
     backend: str | None = None,
 ) -> Tensor:
     """The activation of GPT-OSS and MAGI-2: `swiglu` with interleaved columns and `up_bias=1.0`."""
-    return swiglu(
-        x, alpha=alpha, limit=limit, up_bias=1.0, interleaved=True, out_dtype=out_dtype, backend=backend
-    )
+    return swiglu(x, alpha=alpha, limit=limit, up_bias=1.0, interleaved=True, out_dtype=out_dtype, backend=backend)
