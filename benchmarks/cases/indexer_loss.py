@@ -1,0 +1,62 @@
+"""The indexer loss in bf16, given `lse`: attention of 64 heads x 576, an indexer of 32 x 128, top 2,048, causal."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.cases.sparse_mla import causal_ids
+from benchmarks.trial import OURS, Trial, assert_rows_close, randn
+from longspan.ops.indexer_loss.api import indexer_loss
+from longspan.ops.select.api import causal_ranges
+
+HEADS, DIM, INDEX_HEADS, INDEX_DIM = 64, 576, 32, 128
+SCALE = 256**-0.5
+
+
+def _keys(tokens: int, kind: str) -> tuple[dict[str, Tensor], Tensor]:
+    """The arguments that name each row's keys, and how many it has."""
+    if kind == "dense":
+        starts, ends = causal_ranges(torch.tensor([0, tokens], device="cuda"), tokens)
+        return {"starts": starts, "ends": ends}, ends - starts
+    indices = causal_ids(tokens, tokens, local=kind == "local", document=2048 if kind == "packed" else None)
+    return {"indices": indices}, (indices >= 0).sum((1, 2))
+
+
+def trials(tokens: int, kind: str) -> Iterator[Trial]:
+    weights = (randn(tokens, INDEX_HEADS, dtype=torch.float32) * INDEX_HEADS**-0.5).requires_grad_()
+    trained = [randn(tokens, INDEX_HEADS, INDEX_DIM, grad=True), randn(tokens, INDEX_DIM, grad=True), weights]
+    q, kv = randn(tokens, HEADS, DIM), randn(tokens, 1, DIM)
+    keys, counts = _keys(tokens, kind)
+    # The expected lse of normal logits. Any lse takes the same time, and the check reads the same one.
+    lse = (counts.log()[:, None] + SCALE**2 * DIM / 2).repeat(1, HEADS)
+
+    def step(upstream: Tensor, rows: Any = slice(None), backend: str | None = None) -> tuple[Tensor, ...]:
+        inputs = trained if backend is None else [trained[0][rows], trained[1], trained[2][rows]]
+        own = {name: x[rows] for name, x in keys.items()}
+        loss = indexer_loss(*inputs, q[rows], kv, scale=SCALE, lse=lse[rows], backend=backend, **own)
+        return loss.detach(), *torch.autograd.grad(loss, inputs, upstream[rows])
+
+    upstream = randn(tokens, dtype=torch.float32)
+    sample = torch.linspace(0, tokens - 1, 16, device="cuda").long().unique()
+
+    def check(name: str, results: tuple[Tensor, ...]) -> None:
+        """On 16 rows. The keys' gradient sums over rows, so it comes from a run that weights no others."""
+        loss, grad_q, grad_k, grad_weights = step(upstream, sample, "reference")
+        assert_rows_close(name, results[0][sample, None], loss[:, None], 1e-3)
+        assert_rows_close(name, results[1][sample].flatten(1), grad_q.flatten(1))
+        assert_rows_close(name, results[3][sample], grad_weights)
+        assert_rows_close(name, step(torch.zeros_like(upstream).index_copy_(0, sample, upstream[sample]))[2], grad_k)
+
+    flops = 2 * int(counts.sum()) * (HEADS * DIM + 3 * INDEX_HEADS * INDEX_DIM)
+    yield Trial("forward + backward", {OURS: partial(step, upstream)}, check, flops)
+
+
+CASES = {
+    "sparse-16K": (16_384, partial(trials, kind="random")),
+    "sparse-16K-local": (16_384, partial(trials, kind="local")),
+    "sparse-16K-packed-2K": (16_384, partial(trials, kind="packed")),
+    "dense-16K": (16_384, partial(trials, kind="dense")),
+}

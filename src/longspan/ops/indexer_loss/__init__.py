@@ -1,0 +1,1 @@
+"""The KL loss that teaches the selector to imitate attention."""

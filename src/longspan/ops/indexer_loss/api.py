@@ -1,0 +1,98 @@
+"""The indexer loss: signature and validation."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+from longspan.core.backends import check_backend
+from longspan.core.checks import FLOATS, INDICES, check_flag, check_not_empty, check_tensor, checked_float
+from longspan.core.sinks import checked_sink
+from longspan.ops.indexer_loss import library
+
+
+def indexer_loss(
+    index_q: Tensor,
+    index_k: Tensor,
+    weights: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    *,
+    scale: float,
+    indices: Tensor | None = None,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    index_scale: float | None = None,
+    lse: Tensor | None = None,
+    sink: Tensor | None = None,
+    head_group: "dist.ProcessGroup | None" = None,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """Per row, `KL(p || softmax(score))` over the row's keys.
+
+    `score` is `select_topk`'s. `p` is attention's probability on those keys, summed over heads and
+    normalised to 1. Gradients reach `index_q`, `index_k` and `weights` only.
+
+    Args:
+        index_q: `[S, Hi, Di]`, the selector's queries.
+        index_k: `[Sk, Di]`.
+        weights: `[S, Hi]`, of any sign.
+        q: `[S, H, D]`, attention's queries.
+        kv: `[Sk, 1, D]`.
+        scale: multiplies `q.kv`.
+        indices: `[S, 1, K]`, for the sparse stage. An id outside `0..Sk-1` is padding; a repeat counts each time.
+        starts: `[S]`, for the dense stage. Row `t` has keys `starts[t] <= j < ends[t]`, clamped to `0..Sk`.
+        ends: `[S]`.
+        index_scale: the selector's scale, positive; defaults to `Di ** -0.5`.
+        lse: `[S, H]`, attention's own log-sum-exp, sinks included. It saves a pass, and replaces `sink`.
+        sink: `[n, H]` or `[H]` extra logits in attention's denominator.
+        head_group: the ranks that share attention's heads. Each passes its own `q`, `lse` and `sink`,
+            and the same other tensors, and gets the whole loss and gradients.
+        deterministic: ask for bitwise repeatable gradients.
+        backend: `None` (the fastest that fits), `"reference"` or `"triton"`.
+
+    Returns:
+        float32 `[S]`; 0 for a row without keys.
+    """
+    _check_operands(index_q, index_k, weights, q, kv)
+    _check_keys(q, indices, starts, ends)
+    check_flag("deterministic", deterministic)
+    check_backend(backend)
+    scale = checked_float("scale", scale)
+    if index_scale is None:
+        index_scale = index_q.shape[2] ** -0.5
+    else:
+        index_scale = checked_float("index_scale", index_scale, positive=True)
+    sink = checked_sink(sink, q.shape[1], q.device)
+    if lse is not None:
+        check_tensor("lse", lse, q.shape[:2], FLOATS, q.device)
+    if head_group is not None and not (dist.is_available() and isinstance(head_group, dist.ProcessGroup)):
+        raise TypeError(f"head_group must be None or a ProcessGroup that holds this rank, got {head_group!r}")
+
+    return library.indexer_loss(
+        index_q, index_k, weights, q.detach(), kv.detach(), indices, starts, ends,
+        None if sink is None else sink.detach(), None if lse is None else lse.detach(),
+        scale, index_scale, None if head_group is None else head_group.group_name, deterministic, backend,
+    )[0]  # fmt: skip
+
+
+def _check_operands(index_q: Tensor, index_k: Tensor, weights: Tensor, q: Tensor, kv: Tensor) -> None:
+    check_tensor("index_q", index_q, ("tokens", "heads", "dim"), FLOATS)
+    check_not_empty("index_q", index_q, 1, 2)
+    (tokens, heads, dim), device = index_q.shape, index_q.device
+    check_tensor("index_k", index_k, ("keys", dim), (index_q.dtype,), device)
+    check_tensor("weights", weights, (tokens, heads), FLOATS, device)
+    check_tensor("q", q, (tokens, "heads", "dim"), FLOATS, device)
+    check_not_empty("q", q, 1, 2)
+    check_tensor("kv", kv, (index_k.shape[0], 1, q.shape[2]), (q.dtype,), device)
+
+
+def _check_keys(q: Tensor, indices: Tensor | None, starts: Tensor | None, ends: Tensor | None) -> None:
+    if indices is not None:
+        if starts is not None or ends is not None:
+            raise ValueError("give either indices (sparse) or starts and ends (dense), got both")
+        check_tensor("indices", indices, (q.shape[0], 1, "topk"), INDICES, q.device)
+    elif starts is None and ends is None:
+        raise ValueError("give either indices (sparse) or starts and ends (dense), got neither")
+    else:
+        check_tensor("starts", starts, (q.shape[0],), INDICES, q.device, or_cpu=True)
+        check_tensor("ends", ends, (q.shape[0],), INDICES, q.device, or_cpu=True)

@@ -1,0 +1,53 @@
+"""A validated indexer-loss call, as every backend receives it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from longspan.core.precision import compute_dtype
+
+
+class Problem(NamedTuple):
+    index_q: Tensor  # [S, Hi, Di]
+    index_k: Tensor  # [Sk, Di]
+    weights: Tensor  # [S, Hi]
+    q: Tensor  # [S, H, D]
+    kv: Tensor  # [Sk, 1, D]
+    indices: Tensor | None  # [S, 1, K] in the sparse stage
+    starts: Tensor | None  # [S] in the dense stage
+    ends: Tensor | None
+    sink: Tensor | None  # [n, H]
+    lse: Tensor | None  # [S, H]
+    scale: float
+    index_scale: float
+    head_group: str | None  # a process group's name, since an op's arguments cannot be objects
+    deterministic: bool
+    backend: str | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(torch.promote_types(self.index_q.dtype, self.q.dtype))
+
+    @property
+    def empty(self) -> bool:
+        return len(self.q) == 0 or len(self.kv) == 0 or (self.indices is not None and self.indices.shape[2] == 0)
+
+    def sum_over_ranks(self, target: Tensor) -> None:
+        if self.head_group is not None:
+            group = dist.distributed_c10d._resolve_process_group(self.head_group)  # type: ignore[arg-type,attr-defined,unused-ignore]
+            dist.all_reduce(target, group=group)
+
+
+class Results(NamedTuple):
+    """The loss, and what the backward reads. The *target* is `p` before it is normalised."""
+
+    loss: Tensor  # [S]
+    score_lse: Tensor  # [S], the scores' log-sum-exp
+    mass: Tensor  # [S], the target's sum; 0 marks a row that gives no loss and no gradient
+    target: Tensor  # [S, K] in the sparse stage, else empty
+    lse: Tensor  # [S, H] if the caller gave none, else empty
+
+
+Gradients = tuple[Tensor, Tensor, Tensor]  # of index_q, index_k and weights

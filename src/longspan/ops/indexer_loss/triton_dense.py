@@ -1,0 +1,163 @@
+"""The dense stage: chunks of queries x keys pass through one workspace, forward and again backward.
+
+The workspace first holds a chunk's target. In the backward, the scores' gradient then replaces it.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longspan.device.launch import ceil_div, launch, padded, target_of
+from longspan.device.maths import INFINITY, dot
+from longspan.device.tiles import load_tile
+from longspan.ops.indexer_loss import configs, triton_dense_gradients
+from longspan.ops.indexer_loss.problem import Gradients, Problem, Results
+from longspan.ops.indexer_loss.triton_divergence import (
+    LIFT,
+    cross_terms,
+    finish,
+    new_statistics,
+    relu,
+    score_gradient,
+    shift_for,
+)
+from longspan.ops.indexer_loss.triton_keys import panel_ranges
+from longspan.ops.indexer_loss.triton_target import fill_target, with_lse
+
+
+@triton.jit(do_not_specialize=["rows", "first_key", "keys"])
+def _dense_score_kernel(
+    q: tl.tensor, k: tl.tensor, weights: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, weight_strides: tl.tuple,
+    scale: tl.tensor, starts: tl.tensor, ends: tl.tensor, rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor,
+    workspace: tl.tensor, row_stride: tl.tensor, statistics: tl.tensor, score_lse: tl.tensor, mass: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Advances `statistics`, or without them turns the workspace's target into the scores' gradient."""
+    first_row, split = (tl.cdiv(rows, QUERIES) - 1 - tl.program_id(0) // SPLITS) * QUERIES, tl.program_id(0) % SPLITS
+    row = first_row + tl.arange(0, QUERIES)
+    low, high = panel_ranges(starts, ends, row, rows, first_key, keys)
+    row_weights = weights + tl.minimum(row, rows - 1).to(tl.int64) * weight_strides[0]
+    if statistics is not None:
+        own = statistics + (row * SPLITS + split) * 4
+        running_max, running_sum = tl.load(own, row < rows, 0.0), tl.load(own + 1, row < rows, 0.0)
+    else:
+        row_lse, row_mass = tl.load(score_lse + row, row < rows, 0.0), tl.load(mass + row, row < rows, 0.0)
+
+    for tile in range(tl.min(low) // KEYS + split, tl.cdiv(tl.max(high), KEYS), SPLITS):
+        key_tile = load_tile(k, k_strides[0], k_strides[1], tile * KEYS, keys, KEYS, DIM, WIDTH)
+        scores = tl.zeros((QUERIES, KEYS), tl.float32)
+        for head in range(HEADS):
+            wide_head = tl.cast(head, tl.int64)
+            head_q = q + wide_head * q_strides[1]
+            query_tile = load_tile(head_q, q_strides[0], q_strides[2], first_row, rows, QUERIES, DIM, WIDTH)
+            weight = tl.load(row_weights + wide_head * weight_strides[1]).to(tl.float32)
+            scores += weight[:, None] * relu(dot(query_tile, key_tile.T))
+
+        slot = tile * KEYS + tl.arange(0, KEYS)[None, :]
+        visible = (slot >= low[:, None]) & (slot < high[:, None])
+        scores = tl.where(visible, scores * scale, -INFINITY)
+        places = workspace + row[:, None] * row_stride + slot  # the workspace holds whole tiles
+        # Outside a range the target is 0, and so are the shares. Taking that 0 from them keeps the
+        # arithmetic in the product's layout, where a thread holds few rows and nothing spills.
+        if statistics is not None:
+            new_max = tl.maximum(running_max, tl.max(scores, 1))
+            shift = shift_for(new_max)
+            shares = tl.exp(scores - shift[:, None])
+            target = tl.where(visible, tl.load(places), shares)
+            running_sum = running_sum * tl.exp(running_max - shift) + tl.sum(shares, 1)
+            running_max = new_max
+            # One thread owns each of these sums, so their order is fixed. In registers they would spill.
+            tl.atomic_add(own + 2, tl.sum(target, 1), row < rows, sem="relaxed")
+            tl.atomic_add(own + 3, tl.sum(cross_terms(target, scores), 1), row < rows, sem="relaxed")
+        else:
+            shares = tl.exp(scores - row_lse[:, None])
+            target = tl.where(visible, tl.load(places), shares)
+            gradient = score_gradient(shares, target, row_mass[:, None], row_mass[:, None] != 0)
+            tl.debug_barrier()  # where a tile is small, several threads read each place
+            tl.store(places, gradient)
+
+    if statistics is not None:
+        tl.debug_barrier()  # likewise
+        tl.store(own, running_max, row < rows)
+        tl.store(own + 1, running_sum, row < rows)
+
+
+def _even_step(total: int, most: int) -> int:
+    """The size of equal, aligned pieces, of at most `most` where alignment allows."""
+    units = ceil_div(total, configs.ALIGNMENT)
+    return ceil_div(units, ceil_div(units, max(most // configs.ALIGNMENT, 1))) * configs.ALIGNMENT
+
+
+class Chunks:
+    """Cuts a call up. The cuts do not depend on attention's head count, which may differ between ranks."""
+
+    def __init__(self, problem: Problem) -> None:
+        index_q = problem.index_q
+        tokens, heads, dim = index_q.shape
+        self.problem = problem
+        self.config = configs.config_for(target_of(index_q.device).architecture, index_q.element_size(), dim)
+        panel = _even_step(len(problem.kv), configs.PANEL)
+        # The backward also keeps a row's gradients in float32.
+        row_bytes = 4 * panel + 4 * heads * (dim + 4)
+        step = _even_step(tokens, configs.WORKSPACE_BYTES // row_bytes)
+        self.workspace = index_q.new_empty((step, panel), dtype=torch.float32)
+        self.rows = [slice(first, first + step) for first in range(0, tokens, step)]
+
+    def panels(self, rows: slice) -> Iterator[tuple[slice, Problem]]:
+        """Each panel's keys and its part of the problem, with its target in the workspace."""
+        problem, panel = self.problem, self.workspace.shape[1]
+        names = ("index_q", "weights", "q", "starts", "ends", "lse")
+        chunk = problem._replace(**{name: getattr(problem, name)[rows] for name in names})
+        for first in range(0, len(problem.kv), panel):
+            keys = slice(first, first + panel)
+            part = chunk._replace(index_k=problem.index_k[keys], kv=problem.kv[keys])
+            fill_target(part, self.workspace[: len(part.q)], first)
+            yield keys, part
+
+    def score(
+        self, part: Problem, first_key: int, statistics: Tensor | None, score_lse: Tensor | None, mass: Tensor | None
+    ) -> None:
+        q, k, weights, tiles = part.index_q, part.index_k, part.weights, self.config.dense_scores
+        rows, heads, dim = q.shape
+        launch(
+            _dense_score_kernel, ceil_div(rows, tiles.rows) * tiles.splits, q.device,
+            q, k, weights, q.stride(), k.stride(), weights.stride(), part.index_scale,
+            part.starts, part.ends, rows, first_key, len(k),
+            self.workspace, self.workspace.stride(0), statistics, score_lse, mass,
+            heads, dim, padded(dim), tiles.rows, tiles.keys, tiles.splits, **tiles.options,
+        )  # fmt: skip
+
+
+def forward(problem: Problem, results: Results) -> None:
+    chunks = Chunks(with_lse(problem, results.lse))
+    statistics = new_statistics(problem.q, chunks.config.dense_scores.splits)
+    for rows in chunks.rows:
+        for keys, part in chunks.panels(rows):
+            chunks.score(part, keys.start, statistics[rows], None, None)
+    finish(statistics, results)
+
+
+def backward(problem: Problem, upstream: Tensor, score_lse: Tensor, mass: Tensor, target: Tensor) -> Gradients:
+    """`upstream` includes `index_scale`. Every sum has one owner, so the gradients always repeat bitwise."""
+    index_q, index_k, weights = problem.index_q, problem.index_k, problem.weights
+    grad_q, grad_weights = index_q.new_empty(index_q.shape), weights.new_empty(weights.shape)
+    grad_k = index_k.new_zeros(index_k.shape, dtype=torch.float32)
+    # A non-finite value reaches its own rows through the scores. The products below take copies
+    # without such values, or it would reach the other rows of a tile as 0 * NaN.
+    factors = weights.float().nan_to_num(0, 0, 0).mul_(upstream[:, None])
+    peak = torch.linalg.vector_norm(factors, torch.inf).clamp_(min=torch.finfo(torch.float32).tiny)
+    chunks = Chunks(problem)
+    for rows in chunks.rows:
+        queries = torch.nan_to_num(index_q[rows], 0, 0, 0, out=grad_q[rows])  # its rows are free until the end
+        sums = triton_dense_gradients.Sums(queries, factors[rows] / peak, chunks.workspace, chunks.config)
+        for keys, part in chunks.panels(rows):
+            chunks.score(part, keys.start, None, score_lse[rows], mass[rows])
+            sums.add_panel(part, keys.start, grad_k[keys])
+        grad_q[rows] = sums.queries.mul_(factors[rows, :, None] / LIFT.value)
+        grad_weights[rows] = sums.weights.mul_(upstream[rows, None] / LIFT.value)
+        del sums  # before the next chunk allocates its own
+    return grad_q, grad_k.mul_(peak / LIFT.value).to(index_k.dtype), grad_weights

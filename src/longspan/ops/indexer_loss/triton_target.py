@@ -1,0 +1,134 @@
+"""Attention's side of the loss: its `lse`, and its probabilities summed over heads.
+
+Keys lie along a tile's rows and (query, head) pairs along its columns, so the sum over heads stays
+within a warp and needs no second accumulator. A sparse tile has one query; a dense one has several.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longspan.core.sinks import merged_sink
+from longspan.device.launch import ceil_div, launch, padded, target_of
+from longspan.device.maths import INFINITY, LOG2_E, dot
+from longspan.device.softmax import advance_softmax, base2_lse, finish_softmax
+from longspan.ops.indexer_loss import configs
+from longspan.ops.indexer_loss.problem import Problem
+from longspan.ops.indexer_loss.triton_keys import ids_at, load_rows, panel_ranges, used_slots
+
+
+@triton.jit(do_not_specialize=["rows", "slots", "first_key", "keys", "splits"])
+def _target_kernel(
+    q: tl.tensor, kv: tl.tensor, q_strides: tl.tuple, kv_strides: tl.tuple, scale: tl.tensor,
+    indices: tl.tensor, index_strides: tl.tuple, slots: tl.tensor, starts: tl.tensor, ends: tl.tensor,
+    rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor, splits: tl.tensor,
+    lse: tl.tensor, sink: tl.tensor, target: tl.tensor, target_stride: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, QUERIES: tl.constexpr, HEAD_TILE: tl.constexpr, KEYS: tl.constexpr,
+    STEP: tl.constexpr, TAIL: tl.constexpr, RESIDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes `target` from `lse`, or with no `target`, writes `lse`.
+
+    A RESIDENT query is loaded once, as STEP + TAIL features. Otherwise it streams past with the keys.
+    """
+    first_row = ((tl.cdiv(rows, QUERIES) - 1 - tl.program_id(0) // splits) * QUERIES).to(tl.int64)
+    column = tl.arange(0, QUERIES * HEAD_TILE)
+    row = first_row + column // HEAD_TILE
+    if indices is not None:
+        row_ids = indices + first_row * index_strides[0]
+        first_tile, end = 0, used_slots(row_ids, index_strides[2], slots, keys)
+    else:
+        low, high = panel_ranges(starts, ends, row, rows, first_key, keys)
+        first_tile, end = tl.min(low) // KEYS + tl.program_id(0) % splits, tl.max(high)
+
+    for first_head in range(0, HEADS, HEAD_TILE):
+        head = (first_head + column % HEAD_TILE).to(tl.int64)
+        live = (row < rows) & (head < HEADS)
+        query_rows = q + row * q_strides[0] + head * q_strides[1]
+        if RESIDENT:
+            query = load_rows(query_rows, live, q_strides[2], 0, DIM, STEP)
+            if TAIL > 0:
+                query_tail = load_rows(query_rows, live, q_strides[2], STEP, DIM, TAIL)
+        if target is None:
+            running_max = tl.full(column.shape, -INFINITY, tl.float32)
+            running_sum = tl.zeros(column.shape, tl.float32)
+        elif RESIDENT:
+            shift = base2_lse(tl.load(lse + row * HEADS + head, live, INFINITY))
+
+        for tile in range(first_tile, tl.cdiv(end, KEYS), splits):
+            slot = tile * KEYS + tl.arange(0, KEYS)
+            if indices is not None:
+                ids, present = ids_at(row_ids, index_strides[2], slot, end, keys)
+            else:
+                ids, present = slot.to(tl.int64), slot < end
+            key_rows = kv + ids * kv_strides[0]
+            dots = tl.zeros((KEYS, QUERIES * HEAD_TILE), tl.float32)
+            if RESIDENT:
+                dots = dot(load_rows(key_rows, present, kv_strides[2], 0, DIM, STEP), query.T, dots)
+                if TAIL > 0:
+                    dots = dot(load_rows(key_rows, present, kv_strides[2], STEP, DIM, TAIL), query_tail.T, dots)
+            else:
+                for first in range(0, DIM, STEP):
+                    key_part = load_rows(key_rows, present, kv_strides[2], first, DIM, STEP)
+                    dots = dot(key_part, load_rows(query_rows, live, q_strides[2], first, DIM, STEP).T, dots)
+
+            logits = dots * (scale * LOG2_E)
+            if target is None:
+                if indices is not None:
+                    visible = present[:, None]
+                else:
+                    visible = (slot[:, None] >= low[None, :]) & (slot[:, None] < high[None, :])
+                logits = tl.where(visible, logits, -INFINITY).T
+                _, _, running_max, running_sum = advance_softmax(logits, 1.0, running_max, running_sum)
+            else:
+                if not RESIDENT:  # loaded afresh, so that it takes no registers during the products
+                    shift = base2_lse(tl.load(lse + row * HEADS + head, live, INFINITY))
+                sums = tl.sum(tl.exp2(logits - shift[None, :]).reshape(KEYS, QUERIES, HEAD_TILE), 2)
+                out_row = first_row + tl.arange(0, QUERIES)[None, :]
+                places, stored = target + out_row * target_stride + slot[:, None], present[:, None] & (out_row < rows)
+                if HEADS > HEAD_TILE:
+                    sums += tl.load(places, stored & (first_head > 0), 0.0)
+                tl.store(places, sums, stored)
+
+        if target is None:
+            head_sink = -INFINITY if sink is None else tl.load(sink + head, live, 0.0)
+            tl.store(lse + row * HEADS + head, finish_softmax(running_max, running_sum, head_sink)[1], live)
+        elif HEADS > HEAD_TILE:
+            tl.debug_barrier()  # the next heads add to sums that other threads stored
+
+
+def _run(problem: Problem, lse: Tensor, sink: Tensor | None, target: Tensor | None, first_key: int) -> None:
+    q, kv, indices = problem.q, problem.kv, problem.indices
+    rows, heads, dim = q.shape
+    config = configs.target_config_for(target_of(q.device).architecture, q.element_size())
+    tiles = config.dense if indices is None else config.sparse
+    step, tail, resident = min(tiles.step, padded(dim)), 0, False
+    if indices is not None and config.resident and heads <= config.resident.rows and dim <= configs.RESIDENT_DIM:
+        tiles, step, resident = config.resident, min(padded(dim), padded(configs.RESIDENT_DIM) // 2), True
+        tail = padded(dim - step) if dim > step else 0
+    head_tile = min(padded(heads, 1 if indices is None else 16), tiles.rows)
+    queries = tiles.rows // head_tile if indices is None else 1
+    keys = tiles.keys if target is not None else min(tiles.keys, 64)  # the running statistics need registers
+    splits = min(tiles.splits, ceil_div(len(kv), keys)) if indices is None and target is not None else 1
+    launch(
+        _target_kernel, ceil_div(rows, queries) * splits, q.device,
+        q, kv, q.stride(), kv.stride(), problem.scale,
+        indices, *((None, 0) if indices is None else (indices.stride(), indices.shape[2])),
+        problem.starts, problem.ends, rows, first_key, len(kv), splits,
+        lse, sink, target, 0 if target is None else target.stride(0),
+        heads, dim, queries, head_tile, keys, step, tail, resident, **tiles.options,
+    )  # fmt: skip
+
+
+def with_lse(problem: Problem, room: Tensor) -> Problem:
+    """If the caller gave no `lse`, compute it into `room`."""
+    if problem.lse is not None:
+        return problem
+    _run(problem, room, merged_sink(problem.sink, problem.dtype), None, 0)
+    return problem._replace(lse=room)
+
+
+def fill_target(problem: Problem, target: Tensor, first_key: int = 0) -> None:
+    """Sum over heads and ranks. Only the slots of a row's own keys are meaningful afterwards."""
+    assert problem.lse is not None
+    _run(problem, problem.lse, None, target, first_key)
+    problem.sum_over_ranks(target)
