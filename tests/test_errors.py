@@ -16,10 +16,12 @@ SELECT = {
     "ends": tensor([5, 5, 5]),
     "topk": 2,
 }
+SPARSE_MLA = {"q": ones(3, 4, 8), "kv": ones(5, 2, 8), "indices": ones(3, 2, 6).int(), "scale": 1.0, "value_dim": 4}
 VALID = {
     "attention": ATTENTION,
     "select_topk": SELECT,
     "causal_ranges": {"cu_seqlens": tensor([0, 4]), "query_len": 4},
+    "sparse_mla": SPARSE_MLA,
     "swiglu": {"x": ones(2, 4)},
 }
 CASES = {
@@ -69,6 +71,20 @@ CASES = {
         ({"cu_seqlens": tensor([], dtype=torch.int32)}, ValueError, r"cu_seqlens must have shape \[sequences \+ 1\]"),
         ({"query_offset": -1}, ValueError, "query_offset must be an int of at least 0"),
         ({"query_offset": 2**31}, ValueError, "must fit int32"),
+    ],
+    "sparse_mla": [
+        ({"q": ones(3, 3, 8)}, ValueError, "multiple of kv's 2 groups, got 3"),
+        ({"kv": ones(5, 8)}, ValueError, r"kv must have shape \[keys, groups, 8\], got \[5, 8\]"),
+        ({"kv": ones(5, 0, 8)}, ValueError, "kv must have a positive size on axis 1"),
+        ({"kv": ones(5, 2, 8).half()}, TypeError, "kv must have dtype torch.float32, got torch.float16"),
+        ({"indices": ones(3, 2, 6)}, TypeError, "indices must have dtype"),
+        ({"indices": ones(3, 1, 6).int()}, ValueError, r"indices must have shape \[3, 2, ids\]"),
+        ({"indices": ones(3, 2, 6, device="meta").int()}, ValueError, "indices must be on device cpu, got meta"),
+        ({"value_dim": 0}, ValueError, "value_dim must be a positive int, got 0"),
+        ({"value_dim": 9}, ValueError, "value_dim must be at most kv's dim 8, got 9"),
+        ({"scale": None}, TypeError, "scale must be a number"),
+        ({"sink": ones(2)}, ValueError, r"sink must have shape \[4\], got \[2\]"),
+        ({"deterministic": 1}, TypeError, "deterministic must be a bool"),
     ],
     "swiglu": [
         ({"x": ones(2, 5)}, ValueError, r"even last size, got \[2, 5\]"),

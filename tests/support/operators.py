@@ -57,6 +57,18 @@ EXAMPLES = [
         differentiable=False,
     ),
     Example(
+        "sparse_mla",
+        lambda site, tokens, dtype: {
+            "q": site.randn(tokens, 2, 32, dtype=dtype),
+            "kv": site.randn(tokens, 1, 32, dtype=dtype),
+            "sink": site.randn(2),
+            "indices": site.ints(torch.randint(-1, tokens, (tokens, 1, 8))),
+        },
+        lambda backend, **inputs: longspan.sparse_mla(
+            **inputs, scale=0.2, value_dim=16, return_lse=True, deterministic=True, backend=backend
+        ),
+    ),
+    Example(
         "swiglu",
         lambda site, tokens, dtype: {"x": 5 * site.randn(tokens, 96, dtype=dtype)},
         lambda backend, x: (longspan.swiglu7(x, backend=backend),),

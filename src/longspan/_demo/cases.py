@@ -10,6 +10,7 @@ from torch import Tensor
 import longspan
 from longspan.ops.attention import library as attention_library
 from longspan.ops.select import library as select_library
+from longspan.ops.sparse_mla import library as sparse_mla_library
 from longspan.ops.swiglu import library as swiglu_library
 
 
@@ -79,6 +80,25 @@ def select_topk(device: torch.device) -> Case:
     )
 
 
+def sparse_mla(device: torch.device) -> Case:
+    tokens, heads, topk = (512, 16, 64) if device.type == "cpu" else (4096, 64, 2048)
+    q, kv = _sampler(device)(tokens, heads, 576), _sampler(device)(tokens, 1, 576)
+    ids = torch.rand(tokens, 1, tokens, device=device).topk(topk).indices.int()
+
+    def plain() -> Tensor:
+        keys = kv[ids[:, 0], 0]
+        return (q @ keys.mT * 256**-0.5).softmax(-1) @ keys[..., :512]
+
+    return Case(
+        f"sparse_mla: {tokens:,} tokens, {heads} heads x 576, {topk:,} ids each",
+        sparse_mla_library.backend_for(q, kv, ids, 512, None),
+        partial(longspan.sparse_mla, q, kv, ids, scale=256**-0.5, value_dim=512),
+        plain,
+        _worst_row_error,
+        2**-6,
+    )
+
+
 def swiglu7(device: torch.device) -> Case:
     tokens, width = (1024, 1280) if device.type == "cpu" else (14_336, 8192)
     x = 3 * _sampler(device)(tokens, 2 * width)
@@ -93,4 +113,4 @@ def swiglu7(device: torch.device) -> Case:
     )
 
 
-CASES = (attention, select_topk, swiglu7)
+CASES = (attention, select_topk, sparse_mla, swiglu7)

@@ -1,0 +1,106 @@
+"""Sparse MLA in bf16 with 2,048 causal ids a query: uniformly random, with locality, or in packed documents."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import longspan
+from benchmarks.trial import OURS, Trial, assert_rows_close, backward_of, randn
+
+TOPK, VALUE_DIM, SCALE = 2048, 512, 256**-0.5
+RECENT = 512
+ours = partial(longspan.sparse_mla, scale=SCALE, value_dim=VALUE_DIM)
+
+
+def causal_ids(tokens: int, queries: int, local: bool = False, document: int | None = None) -> Tensor:
+    """Ids for the last `queries` tokens, as the selector writes them: distinct, ascending, then -1.
+
+    With `local`, a query takes its RECENT latest keys, and the rest by a popularity that all queries
+    share plus noise of its own, a third as wide.
+    """
+    ids = torch.full((queries, 1, TOPK), -1, dtype=torch.int32, device="cuda")
+    keys, popularity = torch.arange(tokens, device="cuda"), 3 * torch.rand(tokens, device="cuda")
+    step = max(2**27 // tokens, 1)
+    for first in range(0, queries, step):
+        own = keys[tokens - queries :][first : first + step, None]
+        scores = torch.rand(len(own), tokens, device="cuda")
+        if local:
+            scores.add_(popularity).masked_fill_(keys > own - RECENT, 5)
+        scores.masked_fill_((keys > own) | (keys < own - own % (document or tokens)), -1)
+        best, chosen = scores.topk(min(TOPK, tokens), sorted=False)
+        chosen = chosen.masked_fill_(best < 0, tokens).sort().values
+        ids[first : first + step, 0, : chosen.shape[1]] = chosen.masked_fill_(chosen == tokens, -1)
+    return ids
+
+
+def chunked_gather(q: Tensor, kv: Tensor, ids: Tensor, rows: int = 512) -> Tensor:
+    """Plain PyTorch, on the gathered keys of a chunk of queries."""
+    out = q.new_empty(*q.shape[:2], VALUE_DIM)
+    for q_part, id_part, out_part in zip(q.split(rows), ids.split(rows), out.split(rows), strict=True):
+        keys = kv[:, 0][id_part[:, 0]]
+        logits = torch.bmm(q_part, keys.mT, out_dtype=torch.float32).mul_(SCALE).masked_fill_(id_part < 0, -torch.inf)
+        torch.bmm(logits.softmax(-1).to(q.dtype), keys[..., :VALUE_DIM], out=out_part)
+    return out
+
+
+def _reference(q: Tensor, kv: Tensor, ids: Tensor, upstream: Tensor) -> tuple[Tensor, ...]:
+    leaves = [q.detach().requires_grad_(), kv.detach().requires_grad_()]
+    out = ours(*leaves, ids, backend="reference")
+    return out.detach(), *torch.autograd.grad(out, leaves, upstream)
+
+
+def trials(
+    tokens: int,
+    heads: int = 64,
+    dim: int = 576,
+    queries: int | None = None,
+    local: bool = False,
+    document: int | None = None,
+    peers: bool = False,
+) -> Iterator[Trial]:
+    queries = min(queries or tokens, tokens)
+    q, kv, ids = randn(queries, heads, dim), randn(tokens, 1, dim), causal_ids(tokens, queries, local, document)
+    upstream = randn(queries, heads, VALUE_DIM)
+
+    # The reference checks 16 rows, and the gradient of the last 64 keys, which only the last 64 queries can name.
+    rows = torch.linspace(0, queries - 1, 16, device="cuda").long()
+    out, grad_q, _ = _reference(q[rows], kv, ids[rows], upstream[rows])
+    grad_kv = _reference(q[-64:], kv, ids[-64:], upstream[-64:])[2][-64:]
+
+    def check(name: str, results: Tensor | tuple[Tensor, ...]) -> None:
+        if isinstance(results, Tensor):
+            assert_rows_close(name, results[rows], out)
+        else:
+            assert_rows_close(name, results[0][rows], grad_q)
+            assert_rows_close(name, results[1][-64:], grad_kv)
+
+    functions = {OURS: ours} | ({f"{OURS} (portable)": partial(ours, backend="triton")} if peers else {})
+    forward = functions | ({"chunked PyTorch": chunked_gather} if peers else {})
+    pairs, decoding = heads * int((ids >= 0).sum()), queries <= 64
+    contenders = {name: partial(function, q, kv, ids) for name, function in forward.items()}
+    yield Trial("forward", contenders, check, 2 * pairs * (dim + VALUE_DIM), clock="graph" if decoding else "events")
+    if decoding:
+        return
+
+    leaves = [x.detach().requires_grad_() for x in (q, kv)]
+    steps = {"backward": False} | ({"deterministic backward": True} if peers else {})
+    for step, deterministic in steps.items():
+        contenders = {
+            name: backward_of(function(*leaves, ids, deterministic=deterministic), leaves, upstream)
+            for name, function in functions.items()
+        }
+        yield Trial(step, contenders, check, 2 * pairs * (3 * dim + 2 * VALUE_DIM))
+
+
+CASES = {
+    "16K": (16_384, partial(trials, peers=True)),
+    "16K-local": (16_384, partial(trials, local=True)),
+    "16K-packed-8x2K": (16_384, partial(trials, document=2048)),
+    "32K": (32_768, trials),
+    "last-4096-of-128K": (131_072, partial(trials, queries=4096)),
+    **{f"16K-{heads}-heads": (16_384, partial(trials, heads=heads)) for heads in (8, 16, 32, 128)},
+    "16K-dim-512": (16_384, partial(trials, dim=512)),
+    "1-query-128K": (131_072, partial(trials, queries=1)),
+}

@@ -1,0 +1,56 @@
+"""Sparse MLA: signature and validation."""
+
+from typing import Any
+
+from torch import Tensor
+
+from longspan.core.backends import check_backend
+from longspan.core.checks import FLOATS, INDICES, check_flag, check_int, check_not_empty, check_tensor, checked_float
+from longspan.core.sinks import checked_sink
+from longspan.ops.sparse_mla import library
+
+
+def sparse_mla(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    *,
+    scale: float,
+    value_dim: int,
+    sink: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Exact softmax attention of each query over the keys that its ids name.
+
+    Args:
+        q: `[S, H, D]`. Head `h` reads group `h // (H // G)`.
+        kv: `[Sk, G, D]`, the keys. The values are `kv[..., :value_dim]`.
+        indices: `[S, G, K]` ids in any order. One outside `0..Sk-1` is padding; a repeated one counts each time.
+        scale: multiplies `q.k`. It has no default, because `D ** -0.5` is wrong for absorbed MLA.
+        value_dim: the leading features of a key that are also its value.
+        sink: `[n, H]` or `[H]` extra logits, not scaled, that carry no value.
+        deterministic: ask for bitwise repeatable gradients.
+        backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
+
+    Returns:
+        `out [S, H, value_dim]`; with `return_lse`, also the float32 log-sum-exp `[S, H]`, sinks included.
+    """
+    check_tensor("q", q, ("tokens", "heads", "dim"), FLOATS)
+    check_not_empty("q", q, 1, 2)
+    check_tensor("kv", kv, ("keys", "groups", q.shape[2]), (q.dtype,), q.device)
+    check_not_empty("kv", kv, 1)
+    if q.shape[1] % kv.shape[1]:
+        raise ValueError(f"q's heads must be a multiple of kv's {kv.shape[1]} groups, got {q.shape[1]}")
+    check_tensor("indices", indices, (q.shape[0], kv.shape[1], "ids"), INDICES, q.device)
+    check_int("value_dim", value_dim, 1)
+    if value_dim > q.shape[2]:
+        raise ValueError(f"value_dim must be at most kv's dim {q.shape[2]}, got {value_dim}")
+    check_backend(backend)
+    check_flag("return_lse", return_lse)
+    check_flag("deterministic", deterministic)
+    sink = checked_sink(sink, q.shape[1], q.device)
+    scale = checked_float("scale", scale)
+    out, lse = library.sparse_mla(q, kv, indices, sink, scale, value_dim, deterministic, backend)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,57 @@
+"""Tile tables for the Triton sparse MLA kernels."""
+
+from dataclasses import dataclass
+
+from longspan.core.tables import look_up
+
+
+@dataclass(frozen=True)
+class Tiles:
+    heads: int  # at most: a group with fewer heads gets a smaller tile
+    keys: int
+    features: int  # per step; 0 has the forward hold whole queries and keys
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Config:
+    forward: Tiles
+    decode: Tiles
+    score_gradient: Tiles
+    query_gradient: Tiles
+    key_gradient: Tiles
+
+
+# Keyed by (bytes per element, largest value dim). These fit 64 KiB of shared memory.
+PORTABLE = {
+    (2, 512): Config(
+        forward=Tiles(32, 16, 0, 8, 1),
+        decode=Tiles(16, 32, 0, 4, 1),
+        score_gradient=Tiles(64, 64, 64, 4, 2),
+        query_gradient=Tiles(64, 32, 128, 4, 3),
+        key_gradient=Tiles(64, 64, 64, 4, 2),
+    ),
+    (4, 512): Config(
+        forward=Tiles(16, 16, 32, 8, 1),
+        decode=Tiles(16, 16, 32, 8, 1),
+        score_gradient=Tiles(32, 32, 16, 4, 1),
+        query_gradient=Tiles(32, 16, 64, 4, 1),
+        key_gradient=Tiles(16, 32, 64, 4, 1),
+    ),
+}
+TUNED = {
+    "sm_90": {
+        (2, 512): Config(
+            forward=Tiles(64, 64, 0, 8, 3),
+            decode=Tiles(16, 64, 0, 4, 1),
+            score_gradient=Tiles(64, 128, 64, 4, 3),
+            query_gradient=Tiles(64, 64, 128, 4, 5),
+            key_gradient=Tiles(128, 64, 64, 4, 2),
+        ),
+    },
+}
+
+
+def config_for(architecture: str, element_bytes: int, value_dim: int) -> Config:
+    return look_up(TUNED.get(architecture, {}), PORTABLE, element_bytes, value_dim)
