@@ -30,15 +30,23 @@ def _load_heads(
 
 
 @triton.jit
-def _scores_over_head_tiles(
-    key_tile: tl.tensor, q: tl.tensor, q_strides: tl.tuple, weights: tl.tensor, weight_strides: tl.tuple,
-    row: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, HEAD_TILE: tl.constexpr,
+def _streamed_scores(
+    key_rows: tl.tensor, present: tl.tensor, key_stride: tl.tensor,
+    q: tl.tensor, q_strides: tl.tuple, weights: tl.tensor, weight_strides: tl.tuple, row: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, HEAD_TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Unscaled scores, for more heads than one tile holds."""
-    scores = tl.zeros((key_tile.shape[0],), tl.float32)
-    for first in range(0, HEADS, HEAD_TILE):
-        query, weight = _load_heads(q, q_strides, weights, weight_strides, row, first, HEADS, DIM, WIDTH, HEAD_TILE)
-        scores += tl.sum(relu(dot(key_tile, query.T)) * weight[None, :], 1)
+    """Unscaled scores, for more heads than one tile holds. Both operands come in narrow steps."""
+    STEP: tl.constexpr = 32
+    scores = tl.zeros(present.shape, tl.float32)
+    for first_head in range(0, HEADS, HEAD_TILE):
+        head = (first_head + tl.arange(0, HEAD_TILE)).to(tl.int64)
+        query_rows = q + row * q_strides[0] + head * q_strides[1]
+        dots = tl.zeros((present.shape[0], HEAD_TILE), tl.float32)
+        for first in range(0, DIM, STEP):
+            query = load_rows(query_rows, head < HEADS, q_strides[2], first, DIM, STEP)
+            dots = dot(load_rows(key_rows, present, key_stride, first, DIM, STEP), query.T, dots)
+        weight = tl.load(weights + row * weight_strides[0] + head * weight_strides[1], head < HEADS, 0.0)
+        scores += tl.sum(relu(dots) * weight.to(tl.float32)[None, :], 1)
     return scores
 
 
@@ -59,13 +67,14 @@ def _sparse_score_kernel(
     for first in range(0, end, KEYS):
         slot = first + tl.arange(0, KEYS)
         ids, present = ids_at(row_ids, index_strides[2], slot, end, keys)
-        key_tile = load_rows(k + ids * k_strides[0], present, k_strides[1], 0, DIM, WIDTH)
+        key_rows = k + ids * k_strides[0]
         target = tl.load(targets + row * slots + slot, slot < end, 0.0)  # 0 at padding
         if HEADS > HEAD_TILE:
-            scores = _scores_over_head_tiles(
-                key_tile, q, q_strides, weights, weight_strides, row, HEADS, DIM, WIDTH, HEAD_TILE
+            scores = _streamed_scores(
+                key_rows, present, k_strides[1], q, q_strides, weights, weight_strides, row, HEADS, DIM, HEAD_TILE
             )
         else:
+            key_tile = load_rows(key_rows, present, k_strides[1], 0, DIM, WIDTH)
             scores = tl.sum(relu(dot(key_tile, query.T)) * weight[None, :], 1)
         scores = tl.where(present, scores * scale, -INFINITY)
         new_maxima = tl.maximum(maxima, scores)
@@ -104,14 +113,17 @@ def _sparse_gradient_kernel(
     for first in range(0, end, KEYS):
         slot = first + tl.arange(0, KEYS)
         ids, present = ids_at(row_ids, index_strides[2], slot, end, keys)
-        key_tile = load_rows(k + ids * k_strides[0], present, k_strides[1], 0, DIM, WIDTH)
-        target = tl.load(targets + row * slots + slot, slot < end, 0.0)
-        dots = relu(dot(key_tile, query.T))
+        key_rows = k + ids * k_strides[0]
         if HEADS > HEAD_TILE:
-            scores = _scores_over_head_tiles(
-                key_tile, q, q_strides, weights, weight_strides, row, HEADS, DIM, WIDTH, HEAD_TILE
+            scores = _streamed_scores(
+                key_rows, present, k_strides[1], q, q_strides, weights, weight_strides, row, HEADS, DIM, HEAD_TILE
             )
-        else:
+        key_tile = load_rows(key_rows, present, k_strides[1], 0, DIM, WIDTH)
+        target = tl.load(targets + row * slots + slot, slot < end, 0.0)
+        if query.dtype == tl.float32:  # without tensor cores, a query that stays put takes a register per feature
+            query, _ = _load_heads(q, q_strides, weights, weight_strides, row, first_head, HEADS, DIM, WIDTH, HEAD_TILE)
+        dots = relu(dot(key_tile, query.T))
+        if HEADS <= HEAD_TILE:
             scores = tl.sum(dots * weight[None, :], 1)
         gradient = score_gradient(tl.exp(scores * scale - row_lse), target, row_mass, present)[:, None]
         weight_total += gradient * dots
