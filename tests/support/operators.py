@@ -59,10 +59,10 @@ EXAMPLES = [
     Example(
         "sparse_mla",
         lambda site, tokens, dtype: {
-            "q": site.randn(tokens, 2, 32, dtype=dtype),
+            "q": site.randn(tokens // 5 + 1, 2, 32, dtype=dtype),  # the interpreter's time goes by queries
             "kv": site.randn(tokens, 1, 32, dtype=dtype),
             "sink": site.randn(2),
-            "indices": site.ints(torch.randint(-1, tokens, (tokens, 1, 8))),
+            "indices": site.ints(torch.randint(-1, tokens, (tokens // 5 + 1, 1, 8))),
         },
         lambda backend, **inputs: longspan.sparse_mla(
             **inputs, scale=0.2, value_dim=16, return_lse=True, deterministic=True, backend=backend
