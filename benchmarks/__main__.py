@@ -60,6 +60,7 @@ def benchmark(options: argparse.Namespace, cases: list[tuple[str, str]]) -> Path
         for trial in trials(tokens):
             row = {"operator": operator, "case": case, "tokens": tokens, "step": trial.step, "run": started}
             row |= {"work": trial.work, "ceiling": trial.ceiling, "results": timing.measure(trial, options.repeats)}
+            row |= {"note": trial.note}
             record(path, run, row)
             progress.write(" | ".join([operator, *report.cells(row, run)]))
     return path

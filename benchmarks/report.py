@@ -40,6 +40,7 @@ def cells(row: Row, run: dict[str, Any]) -> list[str]:
         for name, result in row["results"].items()
         if name != OURS
     ]
+    peers += [row["note"]] if row["note"] else []
     share = f"{_rate(rate, row['ceiling'])} ({rate / run['ceilings'][row['ceiling']]:.0%})"
     return [row["case"], row["step"], _time(ours), share, f"{ours['temporary_mib']:,.0f}", "<br>".join(peers)]
 

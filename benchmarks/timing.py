@@ -64,17 +64,31 @@ def alternate(runs: dict[str, Callable[[], Any]], repeats: int, clock: str = "ev
     return {name: [read() for read in readers[name]] for name in runs}
 
 
-def temporary_mib(run: Callable[[], Any]) -> float:
-    """Peak memory beyond the inputs and what the call returns."""
+def _checked_mib(trial: Trial, name: str, run: Callable[[], Any]) -> float:
+    """Check a call's result. Returns its peak memory beyond the inputs and that result."""
     result, peak = peak_bytes(run, torch.device("cuda"))
+    trial.check(name, result)
     return max(peak - sum(x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor)), 0) / 2**20
 
 
+def _measure_once(trial: Trial, name: str) -> dict[str, float]:
+    readers, results = [], []
+
+    def timed() -> Any:
+        readers.append(_enqueue(lambda: results.append(trial.contenders[name]())))
+        return results.pop()
+
+    _larger_than_l2()
+    memory = _checked_mib(trial, name, timed)
+    return {"ms": readers[0](), "spread_ms": 0.0, "repeats": 1, "temporary_mib": memory}
+
+
 def measure(trial: Trial, repeats: int) -> dict[str, dict[str, float]]:
-    memory = {}
-    for name, run in trial.contenders.items():
-        trial.check(name, run())
-        memory[name] = temporary_mib(run)
+    if trial.clock == "once":
+        return {name: _measure_once(trial, name) for name in trial.contenders}
+    for run in trial.contenders.values():
+        run()  # compiles, and lets libraries take their own workspaces
+    memory = {name: _checked_mib(trial, name, run) for name, run in trial.contenders.items()}
     results = {}
     for name, times in alternate(trial.contenders, repeats, trial.clock).items():
         low, median, high = statistics.quantiles(times, method="inclusive")

@@ -18,7 +18,8 @@ class Trial:
     check: Callable[[str, Any], None]  # raises if the named contender's result is wrong
     work: float  # FLOPs on the allowed pairs, or the least bytes moved
     ceiling: Literal["bf16 matmul", "fp8 matmul", "copy"] = "bf16 matmul"
-    clock: Literal["events", "graph", "wall"] = "events"
+    clock: Literal["events", "graph", "wall", "once"] = "events"  # "once": the checked call is the timed one
+    note: str = ""  # something else that was measured
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16, grad: bool = False) -> torch.Tensor:

@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -48,16 +49,19 @@ def attention() -> Iterator[Sweep]:
 
 
 def select() -> Iterator[Sweep]:
-    def prepare() -> Callable[[], Any]:
-        ranges = longspan.causal_ranges(torch.tensor([0, 65_536], device="cuda"), 65_536)
-        operands = randn(65_536, 32, 128), randn(65_536, 128), randn(65_536, 32, dtype=torch.float32)
-        return lambda: longspan.select_topk(*operands, *ranges, 2048, backend="triton")
+    def prepare(dtype: torch.dtype, queries: int, keys: int) -> Callable[[], Any]:
+        ranges = longspan.causal_ranges(torch.tensor([0, keys], device="cuda"), queries, query_offset=keys - queries)
+        q, k, weights = randn(queries, 32, 128).to(dtype), randn(keys, 128).to(dtype), randn(queries, 32).float()
+        k_scale = torch.ones(keys, device="cuda") if dtype.itemsize == 1 else None
+        return lambda: longspan.select_topk(q, k, weights, *ranges, 2048, k_scale=k_scale)
 
-    shapes = [(64, 64, 4), (64, 128, 4), (128, 128, 8)]
-    candidates = [
-        select_configs.Tiles(*shape, stages, depth) for shape in shapes for stages in (2, 3) for depth in (4, 16)
-    ]
-    yield Sweep("score, 64K", select_configs, "score", candidates, prepare)
+    tiles = select_configs.Tiles
+    score = [tiles(64, 128, 4, stages, depth, 168) for stages in (2, 3) for depth in (12, 32, 64)]
+    score += [tiles(64, 128, 4, 3), tiles(128, 128, 8, 3)]
+    decode = [tiles(1, keys, 4, stages, depth) for keys in (64, 128) for stages, depth in ((1, 16), (3, 2), (3, 4))]
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
+        yield Sweep(f"score, {dtype}", select_configs, "score", score, partial(prepare, dtype, 65_536, 65_536))
+        yield Sweep(f"decode, {dtype}", select_configs, "decode", decode, partial(prepare, dtype, 1, 131_072))
 
 
 OPERATORS = {sweeps.__name__: sweeps for sweeps in (attention, select)}

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from benchmarks.cases.sparse_mla import causal_ids
 from benchmarks.trial import OURS, Trial, assert_rows_close, randn
-from longspan.ops.indexer_loss.api import indexer_loss
-from longspan.ops.select.api import causal_ranges
+from longspan import causal_ranges, indexer_loss
 
 HEADS, DIM, INDEX_HEADS, INDEX_DIM = 64, 576, 32, 128
 SCALE = 256**-0.5

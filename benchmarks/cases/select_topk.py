@@ -27,42 +27,94 @@ def chunked_topk(
     return ids
 
 
-def check_rows(name: str, ids: Tensor, operands: tuple[Tensor, ...], tolerance: float = 1e-5) -> None:
+def check_rows(name: str, ids: Tensor, operands: tuple[Tensor, ...], k_scale: Tensor | None = None) -> None:
     """On 16 rows, the chosen scores are those that a stable sort of float64 scores puts first."""
     q, k, weights, starts, ends = operands
-    for row in torch.linspace(0, len(q) - 1, 16).long().tolist():
+    tolerance = 1e-3 if q.element_size() == 1 else 1e-5
+    for row in torch.linspace(0, len(q) - 1, 16).long().unique().tolist():
         start, end = int(starts[row]), int(ends[row])
         scores = weights[row].double() @ (q[row].double() @ k[start:end].double().T).relu()
+        if k_scale is not None:
+            scores = (scores * k_scale[start:end]).nan_to_num(-torch.inf, torch.inf, -torch.inf)
         chosen = ids[row, 0][ids[row, 0] >= 0].unique() - start
         best = scores.sort(descending=True, stable=True).values[:TOPK]
+        slack = 2 * tolerance * scores.nan_to_num(0, 0, 0).abs().max()
         valid = len(chosen) == len(best) and chosen.min() >= 0 and chosen.max() < len(scores)
-        if not valid or (best - scores[chosen].sort(descending=True).values).max() > 2 * tolerance * scores.abs().max():
+        if not valid or (scores[chosen].sort(descending=True).values < best - slack).any():
             raise AssertionError(f"{name} chose wrong ids for row {row}")
 
 
-def trials(tokens: int, heads: int = 32, queries: int | None = None, document: int | None = None) -> Iterator[Trial]:
+def _operands(tokens: int, heads: int, queries: int | None, document: int | None) -> tuple[Tensor, ...]:
     queries = min(queries or tokens, tokens)
     offsets = torch.tensor([*range(0, tokens, document or tokens), tokens], device="cuda")
-    starts, ends = longspan.causal_ranges(offsets, queries, query_offset=tokens - queries)
-    operands = (
-        randn(queries, heads, DIM),
-        randn(tokens, DIM),
-        randn(queries, heads, dtype=torch.float32),
-        starts,
-        ends,
+    ranges = longspan.causal_ranges(offsets, queries, query_offset=tokens - queries)
+    return randn(queries, heads, DIM), randn(tokens, DIM), randn(queries, heads, dtype=torch.float32), *ranges
+
+
+def _trial(step: str, operands: tuple[Tensor, ...], k_scale: Tensor | None = None) -> Trial:
+    q, _, _, starts, ends = operands
+    return Trial(
+        step,
+        {OURS: partial(longspan.select_topk, *operands, TOPK, scale=1.0, k_scale=k_scale)},
+        partial(check_rows, operands=operands, k_scale=k_scale),
+        2 * q.shape[1] * DIM * int((ends - starts).sum()),
+        "fp8 matmul" if q.element_size() == 1 else "bf16 matmul",
+        "graph" if len(q) <= 64 else "events",
     )
 
+
+def _quantised(operands: tuple[Tensor, ...]) -> Trial:
+    q, k, weights, *ranges = operands
+    (q, q_scale), (k, k_scale) = longspan.quantize_fp8(q), longspan.quantize_fp8(k)
+    return _trial("fp8", (q, k, weights * q_scale, *ranges), k_scale)
+
+
+def _changed_share(ids: Tensor, others: Tensor) -> float:
+    """Of the ids in the last 1,024 rows, which must be full."""
+    ids, others = ids[-1024:], others[-1024:]
+    found = others.gather(2, torch.searchsorted(others, ids).clamp(max=TOPK - 1)) == ids
+    return 1 - float(found.float().mean())
+
+
+def trials(tokens: int, heads: int = 32, queries: int | None = None, document: int | None = None) -> Iterator[Trial]:
+    operands = _operands(tokens, heads, queries, document)
+    lows, highs = operands[3].tolist(), operands[4].tolist()
     rows = max(2**30 // (heads * (document or tokens)), 1)  # 4 GiB of per-head scores
-    edges = [(first, min(first + rows, queries)) for first in range(0, queries, rows)]
-    lows, highs = starts.tolist(), ends.tolist()
+    edges = [(first, min(first + rows, len(lows))) for first in range(0, len(lows), rows)]
     chunks = [[first, last, lows[first], highs[last - 1]] for first, last in edges]
-    contenders = {
-        OURS: partial(longspan.select_topk, *operands, TOPK),
-        "chunked + torch.topk": partial(chunked_topk, *operands, chunks),
+    bf16, fp8 = _trial("bf16", operands), _quantised(operands)
+    bf16.contenders["chunked + torch.topk"] = partial(chunked_topk, *operands, chunks)
+    yield bf16
+    if highs[-1] - lows[-1] >= TOPK + 1024:
+        fp8.note = f"changes {_changed_share(bf16.contenders[OURS](), fp8.contenders[OURS]()):.1%} of bf16's ids"
+    yield fp8
+
+
+def whole_call(tokens: int) -> Iterator[Trial]:
+    trial = _quantised(_operands(tokens, 32, None, None))
+    trial.clock = "once"
+    yield trial
+
+
+def hostile(tokens: int, queries: int | None = None) -> Iterator[Trial]:
+    """One head passes the keys' scales through as the scores. The others do their work and weigh nothing."""
+    q, k, weights, *ranges = operands = _operands(tokens, 32, queries, None)
+    position = torch.arange(tokens, device="cuda", dtype=torch.float32)
+    noise = torch.rand(tokens, device="cuda")
+    yield _trial("rising with noise", (q, k, weights.abs(), *ranges), 1 + position / tokens)
+
+    q[:, 0], weights[:] = 0, 0
+    q[:, 0, 0], k[:, 0], weights[:, 0] = 1, 1, 1
+    patterns = {
+        "crowded": 10 + 0.01 * noise,
+        "ascending": position,
+        "descending": -position,
+        "every 4,096th large": torch.where(position % 4096 == 0, 1e6, noise),
+        "signed zeros": torch.where(noise < 100 / tokens, 1 + noise, 0 * (noise - 0.5)),
+        "mostly -inf and NaN": torch.where(noise < 0.001, noise, torch.where(noise < 0.5, -torch.inf, torch.nan)),
     }
-    flops = 2 * heads * DIM * int((ends - starts).sum())
-    clock = "graph" if queries <= 64 else "events"
-    yield Trial("bf16", contenders, partial(check_rows, operands=operands), flops, clock=clock)
+    for step, scores in patterns.items():
+        yield _trial(step, operands, scores)
 
 
 CASES = {
@@ -73,4 +125,9 @@ CASES = {
     "last-4096-of-1M": (2**20, partial(trials, queries=4096)),
     "64K-64-heads": (65_536, partial(trials, heads=64)),
     "1-query-128K": (131_072, partial(trials, queries=1)),
+    "64-queries-128K": (131_072, partial(trials, queries=64)),
+    "1M": (2**20, whole_call),
+    "16K-hostile": (16_384, hostile),
+    "64K-hostile": (65_536, hostile),
+    "1-query-128K-hostile": (131_072, partial(hostile, queries=1)),
 }

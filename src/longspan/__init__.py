@@ -2,8 +2,20 @@
 
 from longspan import nn
 from longspan.ops.attention.api import attention
+from longspan.ops.indexer_loss.api import indexer_loss
+from longspan.ops.quantize.api import quantize_fp8
 from longspan.ops.select.api import causal_ranges, select_topk
 from longspan.ops.sparse_mla.api import sparse_mla
 from longspan.ops.swiglu.api import swiglu, swiglu7
 
-__all__ = ["attention", "causal_ranges", "nn", "select_topk", "sparse_mla", "swiglu", "swiglu7"]
+__all__ = [
+    "attention",
+    "causal_ranges",
+    "indexer_loss",
+    "nn",
+    "quantize_fp8",
+    "select_topk",
+    "sparse_mla",
+    "swiglu",
+    "swiglu7",
+]

@@ -10,7 +10,9 @@ import torch
 
 import longspan
 from longspan.ops.attention import configs as attention_configs
+from longspan.ops.indexer_loss import configs as loss_configs
 from longspan.ops.select import configs as select_configs
+from longspan.ops.sparse_mla import configs as sparse_mla_configs
 from tests.compile.offline import pretend, resources
 
 DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}
@@ -42,6 +44,29 @@ def select(architecture):
         yield dtype, dim
 
 
+def indexer_loss(architecture):
+    bounds, ids = torch.zeros(256, dtype=torch.int32), torch.zeros(256, 1, 2048, dtype=torch.int32)
+    for dtype, dim in table_entries(loss_configs, architecture):
+        index_heads, heads = (64, 64) if dim == 128 else (128, 128)
+        shapes = ((256, index_heads, dim), (256, dim), (256, index_heads), (256, heads, 576), (256, 1, 576))
+        operands = [empty(*shape, dtype=dtype) for shape in shapes]
+        lse = empty(256, heads) if (dtype, dim) == (torch.bfloat16, 256) else None  # the others reach that pass
+        for keys in ({"indices": ids}, {"starts": bounds, "ends": bounds}):
+            loss = longspan.indexer_loss(*operands, **keys, scale=0.1, sink=empty(heads), lse=lse, backend="triton")
+            loss.backward(loss.detach())
+        yield dtype, dim
+
+
+def sparse_mla(architecture):
+    for dtype, value_dim in table_entries(sparse_mla_configs, architecture):
+        kv, options = empty(256, 1, value_dim + 64, dtype=dtype), {"scale": 0.1, "value_dim": value_dim}
+        for queries, deterministic in ((1, False), (64, True)):
+            q, ids = empty(queries, 128, value_dim + 64, dtype=dtype), torch.zeros(queries, 1, 2048, dtype=torch.int32)
+            out = longspan.sparse_mla(q, kv, ids, **options, deterministic=deterministic, backend="triton")
+            out.backward(out.detach())
+        yield dtype, value_dim
+
+
 def swiglu(architecture):
     for interleaved in (False, True):
         x = empty(4, 2 * 10_920, dtype=torch.bfloat16)
@@ -50,7 +75,7 @@ def swiglu(architecture):
         yield x.dtype, interleaved
 
 
-OPERATORS = {call.__name__: call for call in (attention, select, swiglu)}
+OPERATORS = {call.__name__: call for call in (attention, select, sparse_mla, indexer_loss, swiglu)}
 
 if __name__ == "__main__":
     architecture, operator = sys.argv[1:]

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from longspan.ops.indexer_loss.api import indexer_loss
+from longspan import indexer_loss
 from tests.indexer_loss.oracle import attention_probabilities, dense_loss
 from tests.support.compare import assert_matches_oracle, results_and_gradients
 

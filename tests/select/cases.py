@@ -3,6 +3,9 @@
 import torch
 
 import longspan
+from tests.support.sites import on
+
+everywhere = on("reference", "triton", "hopper")
 
 
 def operands(site, queries, keys, heads=2, dim=32, dtype=torch.float32):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import torch
 
 import longspan
+from tests.select.cases import everywhere
 from tests.select.oracle import assert_best_within_rounding, dense_scores
-from tests.support.sites import everywhere
 
 
 @everywhere

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import longspan
-from tests.select.cases import exact_operands, operands, select_given_scores
+from tests.select.cases import everywhere, exact_operands, operands, select_given_scores
 from tests.select.oracle import assert_best_within_rounding, dense_scores, stable_topk
-from tests.support.sites import every_dtype, everywhere, far_apart, on, strided
+from tests.support.sites import every_dtype, far_apart, on, strided
 
 
 def check_exact(site, inputs, starts, ends, topk, **options):

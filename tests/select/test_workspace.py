@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import longspan
-from tests.select.cases import exact_operands, operands
+from tests.select.cases import everywhere, exact_operands, operands
 from tests.select.oracle import assert_best_within_rounding, dense_scores
 from tests.support.memory import temporary_bytes
-from tests.support.sites import Site, everywhere
+from tests.support.sites import Site
 
 GPU = Site(None, "cuda")
 

@@ -9,7 +9,7 @@ from tests.sparse_mla.oracle import dense_sparse_mla
 from tests.support.compare import assert_matches_oracle, delta_terms
 from tests.support.sites import on
 
-everywhere = on("reference", "triton")
+everywhere = on("reference", "triton", "hopper")
 
 SCALE = 256**-0.5
 

@@ -31,6 +31,8 @@ def either_forward(request, monkeypatch):
     ],
 )
 def test_shapes_and_dtypes(site, heads, groups, dim, value_dim, dtype):
+    if site.backend == "hopper" and dtype == torch.float32:
+        pytest.skip("the Hopper kernels take 16-bit inputs")
     queries, count = (150, 300) if site.device == "cuda" else (2, 70)
     inputs = operands(site, queries, 200, heads, groups, dim, dtype=dtype)
     check(site, inputs, random_ids(site, inputs, count), value_dim=value_dim)
@@ -180,11 +182,12 @@ def test_the_global_switch_makes_the_sums_independent_of_order(site):
     assert_identical(actual["gradient of kv"], expected["gradient of kv"])
 
 
-@on("reference", "triton")
+@everywhere
 def test_any_strides(site):
-    inputs = operands(site, 3, 20, heads=4, groups=2, dim=24, dtype=torch.float16)
-    ids, upstream = strided(random_ids(site, inputs, 9)), [*map(strided, upstream_for(site, inputs, 16))]
-    check(site, {name: strided(x) for name, x in inputs.items()}, ids, value_dim=16, upstream=upstream)
+    dim, value_dim = (576, 512) if site.backend == "hopper" else (24, 16)
+    inputs = operands(site, 3, 20, heads=4, groups=2, dim=dim, dtype=torch.float16)
+    ids, upstream = strided(random_ids(site, inputs, 9)), [*map(strided, upstream_for(site, inputs, value_dim))]
+    check(site, {name: strided(x) for name, x in inputs.items()}, ids, value_dim=value_dim, upstream=upstream)
 
 
 @everywhere

@@ -29,6 +29,22 @@ def _offsets(site, tokens):
     return site.ints([0, tokens // 3, tokens])
 
 
+def _indexer_inputs(site, tokens, dtype):
+    return {
+        "index_q": site.randn(tokens, 2, 32, dtype=dtype),
+        "index_k": site.randn(tokens, 32, dtype=dtype),
+        "weights": site.randn(tokens, 2),
+    }
+
+
+def _indexer_loss(backend, index_q, index_k, weights, offsets=None, **keys):
+    """Attention's operands get no gradient, so they are made from the inputs that do."""
+    if offsets is not None:
+        keys["starts"], keys["ends"] = longspan.causal_ranges(offsets, index_q.shape[0])
+    operands = (index_q, index_k, weights, -index_q, index_k[:, None])
+    return (longspan.indexer_loss(*operands, **keys, scale=0.2, deterministic=True, backend=backend),)
+
+
 EXAMPLES = [
     Example(
         "attention",
@@ -72,6 +88,18 @@ EXAMPLES = [
         "swiglu",
         lambda site, tokens, dtype: {"x": 5 * site.randn(tokens, 96, dtype=dtype)},
         lambda backend, x: (longspan.swiglu7(x, backend=backend),),
+    ),
+    Example(
+        "sparse_indexer_loss",
+        lambda site, tokens, dtype: (
+            _indexer_inputs(site, tokens, dtype) | {"indices": site.ints(torch.randint(-1, tokens, (tokens, 1, 16)))}
+        ),
+        _indexer_loss,
+    ),
+    Example(
+        "dense_indexer_loss",
+        lambda site, tokens, dtype: _indexer_inputs(site, tokens, dtype) | {"offsets": _offsets(site, tokens)},
+        _indexer_loss,
     ),
 ]
 every_operator = pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import longspan
 from longspan.ops.attention import library as attention_library
+from longspan.ops.indexer_loss import library as loss_library
 from longspan.ops.select import library as select_library
 from longspan.ops.sparse_mla import library as sparse_mla_library
 from longspan.ops.swiglu import library as swiglu_library
@@ -44,7 +45,7 @@ def attention(device: torch.device) -> Case:
 
     return Case(
         f"attention with sinks: {tokens:,} tokens, {heads} heads x 128",
-        attention_library.backend_for(q, v, None),
+        attention_library.backend_for(q, v, 128**-0.5, None),
         partial(longspan.attention, q, k, v, sink=sink),
         plain,
         _worst_row_error,
@@ -99,6 +100,29 @@ def sparse_mla(device: torch.device) -> Case:
     )
 
 
+def indexer_loss(device: torch.device) -> Case:
+    tokens, heads, index_heads, topk = (512, 8, 8, 128) if device.type == "cpu" else (4096, 64, 32, 1024)
+    randn = _sampler(device)
+    index_q, index_k = randn(tokens, index_heads, 128), randn(tokens, 128)
+    weights = torch.randn(tokens, index_heads, device=device) * index_heads**-0.5
+    q, kv = randn(tokens, heads, 576), randn(tokens, 1, 576)
+    indices = torch.randint(tokens, (tokens, 1, topk), device=device)
+
+    def plain() -> Tensor:
+        logits = (q @ kv[:, 0].T).take_along_dim(indices, 2).float() / 16
+        scores = (weights[:, None] @ (index_q @ index_k.T).relu_().float()).gather(2, indices)[:, 0] * 128**-0.5
+        return torch.nn.functional.kl_div(scores.log_softmax(1), logits.softmax(2).mean(1), reduction="none").sum(1)
+
+    return Case(
+        f"indexer_loss: {tokens:,} tokens, {heads} heads x 576, {topk:,} ids",
+        loss_library.backend_for(index_q, kv, None),
+        partial(longspan.indexer_loss, index_q, index_k, weights, q, kv, scale=1 / 16, indices=indices),
+        plain,
+        lambda actual, expected: _worst_row_error(actual[:, None], expected[:, None]),
+        2**-10,
+    )
+
+
 def swiglu7(device: torch.device) -> Case:
     tokens, width = (1024, 1280) if device.type == "cpu" else (14_336, 8192)
     x = 3 * _sampler(device)(tokens, 2 * width)
@@ -113,4 +137,4 @@ def swiglu7(device: torch.device) -> Case:
     )
 
 
-CASES = (attention, select_topk, sparse_mla, swiglu7)
+CASES = (attention, select_topk, sparse_mla, indexer_loss, swiglu7)

@@ -53,6 +53,24 @@ def triton_obstacle(tensor: torch.Tensor, oldest_triton: tuple[int, int] = (3, 6
     return _kernel_obstacle(tensor.device, tensor.dtype, oldest_triton)
 
 
+@functools.cache
+def hopper_obstacle(device: torch.device) -> str | None:
+    """Why the Gluon kernels cannot run on a device that Triton can drive."""
+    if interpreting():
+        return "Gluon kernels do not run in Triton's interpreter"
+    architecture = architecture_of(device)
+    return None if architecture == "sm_90" else f"it needs an sm_90 GPU, and {device} is {architecture}"
+
+
+def architecture_of(device: torch.device) -> str:
+    """Triton's name for the device's instruction set: "sm_90", "gfx942", ..."""
+    import triton
+
+    with torch.accelerator.device_index(device.index):
+        target = triton.runtime.driver.active.get_current_target()
+    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+
+
 def limit_obstacle(*limits: tuple[str, int, int]) -> str | None:
     """The first of the (what, size, largest size) limits that is exceeded, in words."""
     for what, size, largest in limits:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from longspan.core.backends import interpreting
+from longspan.core.backends import architecture_of, interpreting
 
 
 class Target(NamedTuple):
@@ -18,18 +18,37 @@ class Target(NamedTuple):
 def target_of(device: torch.device) -> Target:
     if interpreting():
         return Target("interpreter", 2)
-    driver = triton.runtime.driver.active
+    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return Target(architecture_of(device), properties["multiprocessor_count"])
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> Any:
+    """Run on `device`'s current stream. Grids have one axis, since the others stop at 65,535.
+
+    Returns the compiled kernel, if one ran.
+    """
+    if programs == 0:
+        return None
     with torch.accelerator.device_index(device.index):
-        target = driver.get_current_target()
-    architecture = f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
-    return Target(architecture, driver.utils.get_device_properties(device.index)["multiprocessor_count"])
+        return kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
-    """Run on `device`'s current stream. Grids have one axis, since the others stop at 65,535."""
-    if programs > 0:
-        with torch.accelerator.device_index(device.index):
-            kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
+class Series:
+    """Launches of one kernel that differ only in `do_not_specialize` integers.
+
+    After the first, they skip Triton's look-up of the compiled variant, which is most of a launch's cost.
+    """
+
+    def __init__(self, kernel: Any, device: torch.device, **options: Any) -> None:
+        self.kernel, self.device, self.options = kernel, device, options
+        self.compiled: Any = None
+
+    def launch(self, programs: int, *args: Any) -> None:
+        if self.compiled is None:
+            self.compiled = launch(self.kernel, programs, self.device, *args, **self.options)
+        else:
+            with torch.accelerator.device_index(self.device.index):
+                self.compiled[programs, 1, 1](*args)
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -53,7 +53,7 @@ def attention(
         sink: `[n, H]` or `[H]` extra logits, neither scaled nor capped, that carry no value.
         query_chunk_size: the query rows that the reference scores at once.
         deterministic: ask for bitwise repeatable gradients.
-        backend: `None` (the fastest that fits), `"reference"` or `"triton"`.
+        backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
         `out [Tq, H, Dv]`; with `return_lse`, also the float32 log-sum-exp `[Tq, H]`, sinks included.
@@ -62,14 +62,14 @@ def attention(
     check_backend(backend)
     check_int("query_chunk_size", query_chunk_size, 1)
     check_flag("return_lse", return_lse)
-    check_flag("deterministic", deterministic)  # every backend's backward is free of atomics
+    check_flag("deterministic", deterministic)
     sink = checked_sink(sink, q.shape[1], q.device)
     scale = q.shape[2] ** -0.5 if scale is None else checked_float("scale", scale)
     softcap = 0.0 if softcap is None else max(checked_float("softcap", softcap), 0.0)
     left, right = _reach(causal, window)
     query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans)
     out, lse = library.attention(
-        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend
+        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, deterministic, backend
     )
     return (out, lse) if return_lse else out
 

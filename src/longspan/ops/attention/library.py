@@ -5,7 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longspan.core.backends import MAX_TOKENS, choose_backend, limit_obstacle, triton_obstacle, wants_reference
+from longspan.core.backends import (
+    MAX_TOKENS,
+    choose_backend,
+    hopper_obstacle,
+    limit_obstacle,
+    triton_obstacle,
+    wants_reference,
+)
 from longspan.core.operator import Operator
 from longspan.core.precision import compute_dtype
 from longspan.core.sinks import sink_gradient
@@ -13,26 +20,42 @@ from longspan.ops.attention import reference
 from longspan.ops.attention.problem import Problem
 
 
-def backend_for(q: Tensor, v: Tensor, backend: str | None) -> str:
+def backend_for(q: Tensor, v: Tensor, scale: float, backend: str | None) -> str:
     if wants_reference(backend, q.device):
         return "reference"
     obstacle = triton_obstacle(q) or limit_obstacle(
         ("a head dim", max(q.shape[-1], v.shape[-1]), 256),
         ("a token count", max(q.shape[0], v.shape[-3]), MAX_TOKENS - 1),
     )
-    return choose_backend("attention", backend, {"triton": obstacle})
+    hopper = obstacle or hopper_obstacle(q.device) or _hopper_obstacle(q, v, scale)
+    return choose_backend("attention", backend, {"hopper": hopper, "triton": obstacle})
+
+
+def _hopper_obstacle(q: Tensor, v: Tensor, scale: float) -> str | None:
+    if q.element_size() != 2 or (q.shape[-1], v.shape[-1]) not in ((64, 64), (128, 128)):
+        return f"it takes 16-bit inputs with head dims of 64 or 128, got {q.dtype} with {q.shape[-1]} and {v.shape[-1]}"
+    if scale <= 0:
+        return f"it takes a positive scale, got {scale}"
+    return limit_obstacle(("a padded cache's element count", v.numel() if v.dim() == 4 else 0, 2**31 - 1))
 
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None,
     query_offsets: Tensor | None, key_bounds: Tensor | None,
-    scale: float, softcap: float, left: int, right: int, query_chunk_size: int, backend: str | None,
+    scale: float, softcap: float, left: int, right: int, query_chunk_size: int,
+    deterministic: bool, backend: str | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    problem = Problem(q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend)
-    chosen = backend_for(q, v, backend)
+    problem = Problem(
+        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, deterministic, backend
+    )
+    chosen = backend_for(q, v, scale, backend)
     out, lse = _forward_fake(*problem)
     if chosen == "reference":
         reference.forward(problem, out, lse)
+    elif chosen == "hopper" and q.numel() and k.numel():  # TMA cannot describe an empty tensor
+        from longspan.ops.attention import hopper_forward
+
+        hopper_forward.forward(problem, out, lse)
     else:
         from longspan.ops.attention import triton_forward
 
@@ -48,11 +71,20 @@ def _gradients(
     grad_out: Tensor, grad_lse: Tensor, out: Tensor, lse: Tensor,
     q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None,
     query_offsets: Tensor | None, key_bounds: Tensor | None,
-    scale: float, softcap: float, left: int, right: int, query_chunk_size: int, backend: str | None,
+    scale: float, softcap: float, left: int, right: int, query_chunk_size: int,
+    deterministic: bool, backend: str | None,
 ) -> list[Tensor]:  # fmt: skip
-    problem = Problem(q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, backend)
-    if backend_for(q, v, backend) == "reference":
+    problem = Problem(
+        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, deterministic, backend
+    )
+    chosen = backend_for(q, v, scale, backend)
+    atomics = not (deterministic or torch.are_deterministic_algorithms_enabled())
+    if chosen == "reference":
         *gradients, delta = reference.backward(problem, grad_out, grad_lse)
+    elif chosen == "hopper" and atomics and q.shape[2] == 128 and q.numel() and k.numel():
+        from longspan.ops.attention import hopper_backward
+
+        *gradients, delta = hopper_backward.backward(problem, out, lse, grad_out, grad_lse)
     else:
         from longspan.ops.attention import triton_backward
 

@@ -17,6 +17,7 @@ class Problem(NamedTuple):
     left: int  # keys visible before and after a query's own position
     right: int
     query_chunk_size: int
+    deterministic: bool
     backend: str | None
 
     @property

@@ -94,7 +94,9 @@ def _query_gradient_kernel(
             probabilities, slope = _probabilities(dot(query_tile, key_tile.T), lse2[:, None], scale, softcap)
             grad_scores = probabilities * slope * (dot(upstream, value_tile.T) - delta[:, None])
             if edge:
-                grad_scores = tl.where(visible(rows, start, keys, lowest, highest, KEYS), grad_scores, 0.0)
+                grad_scores = tl.where(
+                    visible(rows, start, keys, lowest, highest, tl.arange(0, KEYS)), grad_scores, 0.0
+                )
             gradient = dot(grad_scores.to(key_tile.dtype), key_tile, gradient)
 
     grad_q += (query_start * heads + head) * DIM
@@ -153,7 +155,7 @@ def _key_gradient_kernel(
                 probabilities, slope = _probabilities(scores, lse2[None, :], scale, softcap)
                 grad_scores = probabilities * slope * (dot(value_tile, upstream.T) - delta[None, :])
                 if edge:
-                    shown = visible(rows, start, queries, -highest, -lowest, QUERIES)
+                    shown = visible(rows, start, queries, -highest, -lowest, tl.arange(0, QUERIES))
                     probabilities = tl.where(shown, probabilities, 0.0)
                     grad_scores = tl.where(shown, grad_scores, 0.0)
                 value_gradient = dot(probabilities.to(upstream.dtype), upstream, value_gradient)

@@ -73,7 +73,7 @@ def _forward_kernel(
             elif not POSITIVE_SCALE:
                 scores, to_base2 = scores * scale, LOG2_E
             if edge:
-                scores = tl.where(visible(rows, start, keys, lowest, highest, KEYS), scores, -INFINITY)
+                scores = tl.where(visible(rows, start, keys, lowest, highest, tl.arange(0, KEYS)), scores, -INFINITY)
             weights, rescale, running_max, running_sum = advance_softmax(scores, to_base2, running_max, running_sum)
             value_tile = load_tile(v, v_strides[1], v_strides[3], start, keys, KEYS, VALUE_DIM, VALUE_WIDTH, edge)
             output = dot(weights.to(value_tile.dtype), value_tile, output * rescale[:, None])

@@ -24,7 +24,7 @@ def locate_slot(
     offsets: tl.tensor, sequences: tl.tensor, slot: tl.tensor, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The slot's sequence, and its first row within that sequence (past the end for a spare slot)."""
-    sequence = tl.full((), 0, tl.int32)
+    sequence = slot * 0
     first_slot = 0
     if offsets is not None:
         sequence -= 1
@@ -45,7 +45,7 @@ def sequence_span(
 ) -> tuple[tl.tensor, tl.tensor]:
     """(int64 start, int32 length) from offsets, or from the spans of padded caches."""
     if bounds is None:
-        start, end = tl.full((), 0, tl.int32), tokens
+        start, end = tokens * 0, tokens
     elif PADDED:
         inside = (sequence >= 0) & (sequence < sequences)
         start, end = tl.load(bounds + 2 * sequence, inside, 0), tl.load(bounds + 2 * sequence + 1, inside, 0)
@@ -114,10 +114,10 @@ def visible(
     columns: tl.tensor,
     lowest: tl.tensor,
     highest: tl.tensor,
-    TILE: tl.constexpr,
+    lanes: tl.tensor,
 ) -> tl.tensor:
-    """The [rows, TILE] mask of an edge tile."""
-    column = tl.arange(0, TILE)[None, :]
+    """The [rows, lanes] mask of an edge tile. `lanes` counts the tile's columns from 0."""
+    column = lanes[None, :]
     low = rows + lowest - first_column
     high = tl.minimum(rows + highest, columns - 1) - first_column
     return (column >= low[:, None]) & (column <= high[:, None])

@@ -14,7 +14,8 @@ class Tiles:
     keys: int
     warps: int
     stages: int
-    programs_per_processor: int = 16
+    programs_per_processor: int = 32
+    registers: int | None = None  # a cap per thread, so that more programs share a processor
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ PORTABLE = {
 }
 TUNED = {
     "sm_90": {
-        (1, 128): Config(Tiles(64, 128, 4, 3, 32), Tiles(1, 128, 4, 3, 4), descriptors=True),
-        (2, 128): Config(Tiles(64, 128, 4, 3, 32), Tiles(1, 128, 4, 3, 4), descriptors=True),
+        (1, 128): Config(Tiles(64, 128, 4, 2, registers=168), Tiles(1, 128, 4, 3, 4), descriptors=True),
+        (2, 128): Config(Tiles(64, 128, 4, 2, registers=168), Tiles(1, 128, 4, 3, 4), descriptors=True),
     },
     "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(1, 1024, 4, 1)) for size in (1, 2, 4)},
 }
@@ -47,7 +48,3 @@ def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:
 def list_width(topk: int) -> int:
     """Slots for one row's winners. A program holds GROUP times as many candidates in registers."""
     return 2048 if topk <= 2048 else 4096
-
-
-def choice_warps(width: int) -> int:
-    return width // 128

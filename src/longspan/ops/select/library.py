@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from longspan.core.backends import MAX_TOKENS, choose_backend, limit_obstacle, triton_obstacle, wants_reference
+from longspan.core.backends import (
+    MAX_TOKENS,
+    choose_backend,
+    hopper_obstacle,
+    limit_obstacle,
+    triton_obstacle,
+    wants_reference,
+)
 from longspan.core.offsets import upload
 from longspan.core.operator import Operator
 from longspan.core.precision import compute_dtype
@@ -20,7 +27,7 @@ def backend_for(q: Tensor, k: Tensor, topk: int, backend: str | None) -> str:
         ("topk", topk, 4096),
         ("a token count", max(q.shape[0], k.shape[0]), MAX_TOKENS - 1),
     )
-    return choose_backend("select_topk", backend, {"triton": obstacle})
+    return choose_backend("select_topk", backend, {"hopper": obstacle or hopper_obstacle(q.device), "triton": obstacle})
 
 
 def _forward(
@@ -40,7 +47,7 @@ def _forward(
     else:
         from longspan.ops.select import triton_select
 
-        triton_select.select(problem, ids, scores if return_scores else None)
+        triton_select.select(problem, ids, scores if return_scores else None, chosen)
     return ids, scores
 
 

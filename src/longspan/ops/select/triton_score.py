@@ -1,7 +1,7 @@
 """Scoring kernels. They fill a workspace row per query with a panel's scores and group maxima.
 
-A score's bits depend only on its query and key, never on its place in a tile or chunk. NaN is
-stored as -inf, and so is any key of a scored tile that lies outside the row's range.
+A score's bits depend only on its query and key, never on its place in a tile or chunk. A NaN score is
+stored as -inf. That frees NaN to mark the keys and groups of a scored tile that lie outside a row's range.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from longspan.device.launch import ceil_div, launch, padded, target_of
+from longspan.device.launch import Series, ceil_div, padded, target_of
 from longspan.device.maths import INFINITY, dot
 from longspan.device.tiles import load_tile
 from longspan.ops.select import configs
@@ -59,6 +59,23 @@ def needs_groups(low: tl.tensor, high: tl.tensor, LIST: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def mark_absent(values: tl.tensor, present: tl.tensor) -> tl.tensor:
+    return tl.where(present, values, float("nan"))
+
+
+@triton.jit
+def _ranked(scores: tl.tensor, column: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return mark_absent(tl.where(scores == scores, scores, -INFINITY), (column >= low) & (column < high))
+
+
+@triton.jit
+def _tile_range(low: tl.tensor, high: tl.tensor, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The tiles to score. The choice reads maxima GROUP at a time, so all of those must be written."""
+    SPAN: tl.constexpr = GROUP * GROUP
+    return low // SPAN * SPAN // KEYS, tl.cdiv(tl.cdiv(high, SPAN) * SPAN, KEYS)
+
+
+@triton.jit
 def _relu(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
@@ -91,8 +108,7 @@ def _score_kernel(
     start, end = row_range(starts, ends, range_strides, row, keys)
     low, high = within_panel(start, panel_start, panel), within_panel(end, panel_start, panel)
     wanted = (high > low) & ((end - start > topk) | (score_all != 0))
-    first_tile = tl.min(tl.where(wanted, low, panel)) // KEYS
-    end_tile = tl.cdiv(tl.max(tl.where(wanted, high, 0)), KEYS)
+    first_tile, end_tile = _tile_range(tl.min(tl.where(wanted, low, panel)), tl.max(tl.where(wanted, high, 0)), KEYS)
     grouped = tl.max(needs_groups(low, high, LIST).to(tl.int32)) > 0
 
     row_words = workspace + local.to(tl.int64)[:, None] * row_step * WORDS
@@ -107,7 +123,7 @@ def _score_kernel(
         for head in range(HEADS):
             wide_head = tl.cast(head, tl.int64)
             if DESCRIPTORS:
-                query_tile = q.load([first + tile_first, head, 0]).reshape(QUERIES, WIDTH)
+                query_tile = q.load([first + tile_first, head * DIM])
             else:
                 query_tile = load_tile(
                     q + wide_head * q_strides[1], q_strides[0], q_strides[2], first + tile_first, first + rows,
@@ -120,12 +136,11 @@ def _score_kernel(
         if k_scale is not None:
             scores *= _key_factors(k_scale, k_scale_stride, first_key, keys, KEYS)[None, :]
         column = tile * KEYS + tl.arange(0, KEYS)[None, :]
-        ranked = (column >= low[:, None]) & (column < high[:, None]) & (scores == scores)
-        scores = tl.where(ranked, scores, -INFINITY)
+        scores = _ranked(scores, column, low[:, None], high[:, None])
         tl.store(row_words + column, scores, local[:, None] < rows)
         if grouped:
             group = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)[None, :]
-            maxima = tl.max(scores.reshape(QUERIES, KEYS // GROUP, GROUP), 2)
+            maxima = tl.max(scores.reshape(QUERIES, KEYS // GROUP, GROUP), 2)  # tl.max passes over NaN
             tl.store(row_words + panel + group, maxima, local[:, None] < rows)
 
 
@@ -154,7 +169,8 @@ def _decode_kernel(
     head = tl.arange(0, HEAD_TILE)
     query = load_tile(q + row * q_strides[0], q_strides[1], q_strides[2], 0, HEADS, HEAD_TILE, DIM, WIDTH)
     weight = tl.load(weights + row * weight_strides[0] + head.to(tl.int64) * weight_strides[1], head < HEADS, 0)
-    for tile in range(low // KEYS + tl.program_id(0) // rows, tl.cdiv(high, KEYS), splits):
+    first_tile, end_tile = _tile_range(low, high, KEYS)
+    for tile in range(first_tile + tl.program_id(0) // rows, end_tile, splits):
         first_key = panel_start + tile * KEYS
         key_tile = load_tile(k, k_strides[0], k_strides[1], first_key, keys, KEYS, DIM, WIDTH)
         terms = weight.to(tl.float32)[None, :] * _relu(dot(key_tile, query.T))
@@ -164,7 +180,7 @@ def _decode_kernel(
         if k_scale is not None:
             scores *= _key_factors(k_scale, k_scale_stride, first_key, keys, KEYS)
         column = tile * KEYS + tl.arange(0, KEYS)
-        scores = tl.where((column >= low) & (column < high) & (scores == scores), scores, -INFINITY)
+        scores = _ranked(scores, column, low, high)
         tl.store(row_words + column, scores)
         group = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)
         tl.store(row_words + panel + group, tl.max(scores.reshape(KEYS // GROUP, GROUP), 1), grouped)
@@ -186,15 +202,17 @@ class Scorer:
         width = padded(dim, 32 if q.element_size() == 1 else 16)
         operands: tuple[object, object] = (q, k)
         if tiles.queries == 1:
-            self.kernel, own = _decode_kernel, [padded(heads)]
+            kernel, own = _decode_kernel, [padded(heads)]
         else:
-            descriptors = descriptors and _suits_descriptor(q) and _suits_descriptor(k)
-            self.kernel, own = _score_kernel, [tiles.queries, descriptors]
+            descriptors = descriptors and q.stride(1) == dim == width and _suits_descriptor(q) and _suits_descriptor(k)
+            kernel, own = _score_kernel, [tiles.queries, descriptors]
             if descriptors:
                 operands = (
-                    TensorDescriptor.from_tensor(q, [tiles.queries, 1, width]),
+                    TensorDescriptor.from_tensor(q.flatten(1), [tiles.queries, width]),
                     TensorDescriptor.from_tensor(k, [tiles.keys, width]),
                 )
+        limit = {} if tiles.registers is None else {"maxnreg": tiles.registers}
+        self.series = Series(kernel, q.device, num_warps=tiles.warps, num_stages=tiles.stages, **limit)
         self.arguments = (
             int(workspace.score_all), *operands, weights, k_scale,
             q.stride(), k.stride(), weights.stride(), 1 if k_scale is None else k_scale.stride(0),
@@ -207,8 +225,5 @@ class Scorer:
         query_tiles = ceil_div(rows, tiles.queries)
         programs = target_of(device).processors * tiles.programs_per_processor
         splits = min(ceil_div(programs, query_tiles), self.workspace.panel // tiles.keys)
-        launch(
-            self.kernel, query_tiles * splits, device,
-            *self.workspace.geometry(self.problem, first, panel_start), rows, splits, *self.arguments,
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
+        geometry = self.workspace.geometry(self.problem, first, panel_start)
+        self.series.launch(query_tiles * splits, *geometry, rows, splits, *self.arguments)

@@ -4,18 +4,19 @@ A panel holds as many keys as one program can choose among, GROUP * GROUP lists'
 take several panels, each merged into the winners so far.
 """
 
+import importlib
+
 import torch
 from torch import Tensor
 
-from longspan.device.launch import ceil_div, target_of
+from longspan.device.launch import Series, ceil_div, target_of
 from longspan.ops.select import configs
 from longspan.ops.select.configs import GROUP
 from longspan.ops.select.problem import Problem, allocated
-from longspan.ops.select.triton_choose import choose
 from longspan.ops.select.triton_score import Scorer, Workspace
 
 
-def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
+def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
     q, keys = problem.q, problem.k.shape[0]
     config = configs.config_for(target_of(q.device).architecture, q.element_size(), q.shape[2])
     tiles = config.decode if q.shape[0] <= configs.DECODE_QUERIES else config.score
@@ -33,8 +34,11 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
     workspace = Workspace(words, panel, width, score_all=scores is not None)
 
     scorer = Scorer(problem, workspace, tiles, config.descriptors)
+    choice = importlib.import_module(f"longspan.ops.select.{backend}_choose")
+    chooser = Series(choice.choose_kernel, q.device, **choice.launch_options(width))
+    outputs = (ids, scores, width, maxima_words > 0, merge_words > 0)
     for first in range(0, q.shape[0], step):
         rows = min(step, q.shape[0] - first)
         for panel_start in range(0, keys, panel):
             scorer.run(first, rows, panel_start)
-            choose(problem, workspace, first, rows, panel_start, ids, scores)
+            chooser.launch(rows, *workspace.geometry(problem, first, panel_start), *outputs)

@@ -5,7 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longspan.core.backends import MAX_TOKENS, choose_backend, limit_obstacle, triton_obstacle, wants_reference
+from longspan.core.backends import (
+    MAX_TOKENS,
+    choose_backend,
+    hopper_obstacle,
+    limit_obstacle,
+    triton_obstacle,
+    wants_reference,
+)
 from longspan.core.operator import Operator
 from longspan.core.precision import compute_dtype
 from longspan.core.sinks import sink_gradient
@@ -21,7 +28,10 @@ def backend_for(q: Tensor, kv: Tensor, indices: Tensor, value_dim: int, backend:
         ("dim - value_dim", q.shape[2] - value_dim, 64),
         ("a count of tokens or ids", max(q.shape[0], kv.shape[0], indices.shape[2]), MAX_TOKENS - 1),
     )
-    return choose_backend("sparse_mla", backend, {"triton": obstacle})
+    hopper = obstacle or hopper_obstacle(q.device)
+    if hopper is None and not (q.element_size() == 2 and value_dim == 512 and q.shape[2] in (512, 576)):
+        hopper = f"it takes 16-bit inputs of 576/512 or 512/512, got {q.dtype} of {q.shape[2]}/{value_dim}"
+    return choose_backend("sparse_mla", backend, {"hopper": hopper, "triton": obstacle})
 
 
 def _forward(
@@ -37,7 +47,13 @@ def _forward(
     else:
         from longspan.ops.sparse_mla import triton_forward
 
-        triton_forward.forward(problem, out, lse)
+        # A few queries fill the GPU only if their ids are split, as the portable kernel does.
+        if chosen == "triton" or (backend is None and triton_forward.split_count(problem) > 1):
+            triton_forward.forward(problem, out, lse)
+        else:
+            from longspan.ops.sparse_mla import hopper_forward
+
+            hopper_forward.forward(problem, out, lse)
     return out, lse
 
 
@@ -54,8 +70,13 @@ def _gradients(
 ) -> list[Tensor]:  # fmt: skip
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     problem = Problem(q, kv, indices, sink, scale, value_dim, deterministic, backend)
-    if backend_for(q, kv, indices, value_dim, backend) == "reference":
+    chosen = backend_for(q, kv, indices, value_dim, backend)
+    if chosen == "reference":
         *gradients, delta = reference.backward(problem, grad_out, grad_lse)
+    elif chosen == "hopper":
+        from longspan.ops.sparse_mla import hopper_backward
+
+        *gradients, delta = hopper_backward.backward(problem, out, lse, grad_out, grad_lse)
     else:
         from longspan.ops.sparse_mla import triton_backward
 

@@ -1,0 +1,101 @@
+"""Gluon pieces for sm_90, and the one place that knows how Triton versions name them."""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # in 3.8
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+OPERAND = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.constexpr_function
+def product_layout(columns: int, warpgroups: int = 1) -> gl.NVMMADistributedLayout:
+    """A 64-row accumulator, `columns` to an instruction. Several warpgroups divide the columns."""
+    return gl.NVMMADistributedLayout([3, 0], [4, warpgroups], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def traded_layout(columns: int, warpgroups: int, in_thread: int, in_lanes: int) -> gl.DistributedLinearLayout:
+    """A [64, columns] accumulator after lanes have traded registers, at one shuffle per two values.
+
+    A product leaves a thread columns c, c + 1, c + 8, c + 9, ... and its neighbours c + 2 and c + 4.
+    Here the column step `in_thread` has moved to the lanes, and the step `in_lanes` into the thread.
+    """
+    share = columns // warpgroups
+    trade = {in_thread: in_lanes, in_lanes: in_thread}
+    steps = sorted(trade.get(1 << bit, 1 << bit) for bit in range(share.bit_length() - 1) if bit not in (1, 2))
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, step] for step in steps] + [[8, 0]],
+        lane_bases=[[0, trade.get(2, 2)], [0, trade.get(4, 4)], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]] + [[0, share]] * (warpgroups - 1),
+        block_bases=[],
+        shape=[64, columns],
+    )
+
+
+@gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def signal(target: gl.shared_memory_descriptor) -> None:
+    """One arrival for the calling partition, once all its warps have got here."""
+    barrier()
+    mbarrier.arrive(target)
+
+
+@gluon.jit
+def opaque_zero(counter: gl.tensor) -> gl.tensor:
+    """0 for any `counter` >= 0, in a form that the compiler cannot hoist out of the counter's loop.
+
+    Indexing a buffer with it keeps the buffer's dozens of matrix descriptors out of registers.
+    """
+    return gl.inline_asm_elementwise("shr.u32 $0, $1, 31;", "=r,r", [counter], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.constexpr_function
+def copy_layout(warps: int) -> gl.BlockedLayout:
+    """Eight threads copy 128 consecutive bytes of a row."""
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def copy_rows(target: gl.shared_memory_descriptor, rows: gl.tensor, present: gl.tensor) -> None:
+    """Start copying from the addresses `rows`. Absent rows are not read, and arrive as zeros."""
+    features = gl.arange(0, target.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
+    copy_async(target, rows[:, None] + features[None, :], present[:, None])
+
+
+@gluon.jit
+def copies_landed() -> None:
+    """Wait until the tensor cores may read all that the partition has copied."""
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()  # the copies are ordinary stores, and the tensor cores read through another path
+    barrier()
+
+
+@gluon.jit
+def store_rows(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
+    """Store an accumulator's first `count` rows, in whole 32-byte sectors."""
+    layout: gl.constexpr = traded_layout(tile.shape[1], gl.num_warps() // 4, 8, 2)
+    rows = gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
+    features = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))[None, :]
+    gl.store(base + rows * stride + features, gl.convert_layout(tile.to(base.dtype.element_ty), layout), rows < count)
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if Triton could not tell that its rows can be read 16 bytes at a time."""
+    *outer, inner = tensor.stride()
+    if inner != 1 or tensor.data_ptr() % 16 or any(stride % 16 for stride in outer):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor

@@ -1,0 +1,1 @@
+"""Quantising indexer queries and keys to fp8."""

@@ -1,0 +1,193 @@
+"""Sparse MLA backward on Hopper: one program per task, in two roles. See docs/hopper.md.
+
+The atomic adds into kv's gradient are the bottleneck, so one warpgroup does nothing but form and add
+those terms, while two others prepare its next tile and accumulate q's gradient.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from longspan.device.hopper import (
+    OPERAND,
+    aligned,
+    barrier,
+    copies_landed,
+    copy_layout,
+    copy_rows,
+    new_barriers,
+    opaque_zero,
+    product_layout,
+    signal,
+    store_rows,
+    traded_layout,
+)
+from longspan.device.maths import INFINITY, LOG2_E
+from longspan.device.scatter import add_at, to_gradient
+from longspan.device.softmax import base2_lse
+from longspan.ops.sparse_mla.hopper_tiles import (
+    COUNTS,
+    TAIL,
+    TILE,
+    VALUES,
+    copy_with_tail,
+    launch_on,
+    load_ids,
+    locate,
+    names_a_key,
+    task_count,
+)
+from longspan.ops.sparse_mla.problem import Problem
+from longspan.ops.sparse_mla.triton_backward import prepare
+
+# Places in the two arrays of shared tiles. The narrow one holds the tails of the first two.
+QUERIES, KEYS, UPSTREAM = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+WEIGHTS, SCORE_GRADS = gl.constexpr(2), gl.constexpr(3)
+
+
+@gluon.jit
+def _query_side(
+    id_source: gl.tuple, kv: gl.tensor, kv_stride: gl.tensor, buffers: gl.tuple, barriers: gl.tuple,
+    grad_q: gl.tensor, lse: gl.tensor, delta: gl.tensor, heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    """Two warpgroups, which divide every product by columns."""
+    id_row, end, key_tokens = id_source
+    wide, narrow = buffers
+    posted, taken = barriers
+    layout: gl.constexpr = product_layout(TILE // 2, 2)
+    by_row: gl.constexpr = gl.SliceLayout(1, copy_layout(8))
+
+    head = gl.arange(0, TILE, gl.SliceLayout(1, layout))
+    lse2 = base2_lse(gl.load(lse + head, head < heads, -INFINITY))
+    row_delta = gl.load(delta + head, head < heads, 0.0)
+    gradient = gl.zeros([TILE, VALUES], gl.float32, product_layout(VALUES // 2, 2))
+    tail_gradient = gl.zeros([TILE, TAIL], gl.float32, layout)
+    ids = load_ids(id_row, 0, end, by_row)
+    for tile in range(gl.cdiv(end, TILE)):
+        zero = opaque_zero(tile)
+        queries, keys, upstream = wide.index(zero + QUERIES), wide.index(zero + KEYS), wide.index(zero + UPSTREAM)
+        query_tail, key_tail = narrow.index(zero + QUERIES), narrow.index(zero + KEYS)
+        shared_weights, shared_grads = narrow.index(zero + WEIGHTS), narrow.index(zero + SCORE_GRADS)
+        copy_with_tail(keys, key_tail, kv + ids.to(gl.int64) * kv_stride, names_a_key(ids, key_tokens), DIM)
+        ids = load_ids(id_row, (tile + 1) * TILE, end, by_row)
+        copies_landed()
+
+        zeros = gl.zeros([TILE, TILE], gl.float32, layout)
+        scores = warpgroup_mma(queries, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
+        if DIM > VALUES:
+            scores = warpgroup_mma(query_tail, key_tail.permute((1, 0)), scores, is_async=True)
+        grad_weights = warpgroup_mma(upstream, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
+        scores, grad_weights = warpgroup_mma_wait(0, [scores, grad_weights])
+        # Padding needs no mask here: its keys are zeros, and the cap at 1 keeps its weights finite.
+        exponent = scores * (scale * LOG2_E) - lse2[:, None]
+        weights = gl.exp2(gl.where(exponent > 0, 0.0, exponent))
+        grad_scores = weights * (grad_weights - row_delta[:, None]) * scale
+
+        mbarrier.wait(taken, (tile & 1) ^ 1)
+        shared_weights.store(weights.to(keys.dtype))
+        shared_grads.store(grad_scores.to(keys.dtype))
+        fence_async_shared()
+        signal(posted)  # its barrier also joins the two warpgroups' halves of the tile
+
+        product = warpgroup_mma(shared_grads, keys, gradient, is_async=True)
+        if DIM > VALUES:
+            tail_gradient = warpgroup_mma(shared_grads, key_tail, tail_gradient)
+        gradient = warpgroup_mma_wait(0, [product])
+        barrier()  # both warpgroups are done with the keys before either copies over them
+
+    copies_landed()  # an empty row never waited for its queries
+    store_rows(grad_q, DIM, heads, gradient)
+    if DIM > VALUES:
+        store_rows(grad_q + VALUES, DIM, heads, tail_gradient)
+
+
+@gluon.jit
+def _key_side(
+    id_source: gl.tuple, buffers: gl.tuple, barriers: gl.tuple,
+    sums: gl.tensor, sum_stride: gl.tensor, fixed_scale: gl.tensor, DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    id_row, end, key_tokens = id_source
+    wide, narrow = buffers
+    posted, taken = barriers
+    layout: gl.constexpr = product_layout(TILE)
+    # Each atomic instruction covers whole sectors: 16 bytes a thread in float32, 8 in fixed point.
+    adding: gl.constexpr = traded_layout(TILE, 1, 8, 2) if fixed_scale is None else traded_layout(TILE, 1, 1, 4)
+    features = gl.arange(0, TILE, gl.SliceLayout(0, adding))[None, :]
+    zeros = gl.zeros([TILE, TILE], gl.float32, layout)
+
+    for tile in range(gl.cdiv(end, TILE)):
+        ids = load_ids(id_row, tile * TILE, end, gl.SliceLayout(1, adding))[:, None]
+        mbarrier.wait(posted, tile & 1)  # which also says that the queries and their gradient have landed
+        zero = opaque_zero(tile)
+        queries, upstream = wide.index(zero + QUERIES), wide.index(zero + UPSTREAM)
+        weights = narrow.index(zero + WEIGHTS).permute((1, 0))
+        grad_scores = narrow.index(zero + SCORE_GRADS).permute((1, 0))
+        addresses, present = sums + ids.to(gl.int64) * sum_stride + features, names_a_key(ids, key_tokens)
+        for first in gl.static_range(0, DIM, TILE):
+            if first < VALUES:
+                terms = warpgroup_mma(grad_scores, queries.slice(first, TILE, 1), zeros, use_acc=False, is_async=True)
+                terms = warpgroup_mma(weights, upstream.slice(first, TILE, 1), terms, is_async=True)
+            else:
+                terms = warpgroup_mma(grad_scores, narrow.index(zero + QUERIES), zeros, use_acc=False, is_async=True)
+            terms = warpgroup_mma_wait(0, [terms])
+            if first == DIM - TILE:
+                signal(taken)
+            add_at(addresses + first, fixed_scale, gl.convert_layout(terms, adding), present)
+
+
+@gluon.jit(do_not_specialize=COUNTS)
+def _backward_kernel(
+    grad_q: gl.tensor, sums: gl.tensor, fixed_scale: gl.tensor, lse: gl.tensor, delta: gl.tensor, ends: gl.tensor,
+    grad_out: gl.tensor, grad_strides: gl.tuple,
+    q: gl.tensor, q_strides: gl.tuple, kv: gl.tensor, kv_strides: gl.tuple,
+    indices: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
+    key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    dtype: gl.constexpr = q.dtype.element_ty
+    token, group, first_head, heads = locate(gl.program_id(0), groups, group_heads)
+    wide = gl.allocate_shared_memory(dtype, [3, TILE, VALUES], OPERAND)
+    narrow = gl.allocate_shared_memory(dtype, [4, TILE, TAIL], OPERAND)
+    both = new_barriers(2, 1)
+    buffers, barriers = (wide, narrow), (both.index(0), both.index(1))  # posted by the query side, taken by the other
+    head = gl.arange(0, TILE, gl.SliceLayout(1, copy_layout(8)))
+    query_rows = q + token * q_strides[0] + (first_head + head) * q_strides[1]
+    copy_with_tail(wide.index(QUERIES), narrow.index(QUERIES), query_rows, head < heads, DIM)
+    copy_rows(
+        wide.index(UPSTREAM), grad_out + token * grad_strides[0] + (first_head + head) * grad_strides[1], head < heads
+    )
+
+    end = gl.load(ends + token * groups + group).to(gl.int32)
+    id_source = (indices + token * token_stride + group * group_stride, end, key_tokens)
+    place = token * groups * group_heads + first_head
+    gl.warp_specialize(
+        [
+            (
+                _query_side,
+                (
+                    id_source, kv + group * kv_strides[1], kv_strides[0], buffers, barriers,
+                    grad_q + place * DIM, lse + place, delta + place, heads, scale, DIM,
+                ),
+            ),
+            (_key_side, (id_source, buffers, barriers, sums + group * DIM, groups * DIM, fixed_scale, DIM)),
+        ],
+        [4],
+        [72],
+    )  # fmt: skip
+
+
+def backward(
+    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`."""
+    delta, ends, accumulator = prepare(problem, out, grad_out, grad_lse)
+    grad_q = problem.q.new_empty(problem.q.shape)
+    grad_out = aligned(grad_out)
+    leading = (grad_q, *accumulator, lse.contiguous(), delta, ends, grad_out, grad_out.stride()[:2])
+    launch_on(_backward_kernel, task_count(problem), problem, *leading, warps=8)
+    return grad_q, to_gradient(accumulator, problem.kv.dtype), delta
