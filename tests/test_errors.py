@@ -17,7 +17,11 @@ SELECT = {
     "topk": 2,
 }
 SPARSE_MLA = {"q": ones(3, 4, 8), "kv": ones(5, 2, 8), "indices": ones(3, 2, 6).int(), "scale": 1.0, "value_dim": 4}
+RANGES = {"q_ranges": tensor([[0, 6]]), "k_ranges": tensor([[1, 4]]), "query_len": 6, "key_len": 6}
+PLAN = longspan.plan_ranges(**RANGES)
 VALID = {
+    "plan_ranges": RANGES,
+    "range_attention": ATTENTION | {"plan": PLAN},
     "attention": ATTENTION,
     "select_topk": SELECT,
     "causal_ranges": {"cu_seqlens": tensor([0, 4]), "query_len": 4},
@@ -54,6 +58,23 @@ CASES = {
         ({"query_chunk_size": 0}, ValueError, "query_chunk_size must be a positive int, got 0"),
         ({"query_chunk_size": True}, TypeError, "query_chunk_size must be an int, got bool"),
         ({"query_chunk_size": 2.0, "backend": "triton"}, TypeError, "query_chunk_size must be an int, got float"),
+    ],
+    "plan_ranges": [
+        ({"q_ranges": [[0, 6]]}, TypeError, "q_ranges must be a tensor, got list"),
+        ({"q_ranges": ones(1, 2)}, TypeError, "q_ranges must have dtype"),
+        ({"k_ranges": ones(2, 2).int()}, ValueError, r"k_ranges must have shape \[1, 2\], got \[2, 2\]"),
+        ({"q_ranges": tensor([[4, 2]])}, ValueError, r"q_ranges\[0\] = \[4, 2\] is reversed"),
+        ({"q_ranges": tensor([[-1, 2]])}, ValueError, r"q_ranges\[0\] = \[-1, 2\] is out of bounds"),
+        ({"k_ranges": tensor([[0, 7]])}, ValueError, r"within 0..6, but k_ranges\[0\] = \[0, 7\] is out of bounds"),
+        ({"query_len": 6.0}, TypeError, "query_len must be an int"),
+        ({"key_len": 2**30}, ValueError, "key_len must be below"),
+    ],
+    "range_attention": [
+        ({"plan": None}, TypeError, "plan must come from plan_ranges, got NoneType"),
+        ({"q": ones(5, 4, 8)}, ValueError, "plan must be for 5 queries and 6 keys, got 6 and 6"),
+        ({"plan": PLAN.to("meta")}, ValueError, "plan must be on device cpu, got meta"),
+        (PADDED, ValueError, r"k must have shape \[tokens, heads, dim\]"),
+        ({"query_chunk_size": 0}, ValueError, "query_chunk_size must be a positive int"),
     ],
     "select_topk": [
         ({"k": ones(5, 1, 8)}, ValueError, r"k must have shape \[keys, 8\]"),

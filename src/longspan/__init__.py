@@ -1,7 +1,7 @@
 """Exact GPU operators for long-context models, with no queries x keys buffer."""
 
 from longspan import nn
-from longspan.ops.attention.api import attention
+from longspan.ops.attention.api import RangePlan, attention, plan_ranges, range_attention
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.quantize.api import quantize_fp8
 from longspan.ops.select.api import causal_ranges, select_topk
@@ -9,11 +9,14 @@ from longspan.ops.sparse_mla.api import sparse_mla
 from longspan.ops.swiglu.api import swiglu, swiglu7
 
 __all__ = [
+    "RangePlan",
     "attention",
     "causal_ranges",
     "indexer_loss",
     "nn",
+    "plan_ranges",
     "quantize_fp8",
+    "range_attention",
     "select_topk",
     "sparse_mla",
     "swiglu",

@@ -31,10 +31,14 @@ def attend(site, **options):
 
 def check(site, inputs, **options):
     oracle = partial(dense_attention, **options)
+    return check_against(site, attend(site, **options), oracle, inputs, options.get("scale"))
+
+
+def check_against(site, function, oracle, inputs, scale=None):
     upstream, terms = upstream_for(site, inputs), {}
     if site.backend != "reference" and inputs["q"].element_size() == 2:
         wide = {name: x.double() for name, x in inputs.items()}
         out, mean_key = oracle(**wide)[0], oracle(**wide | {"v": wide["k"]})[0]
-        scale = options.get("scale", inputs["q"].shape[-1] ** -0.5)
+        scale = inputs["q"].shape[-1] ** -0.5 if scale is None else scale
         terms["gradient of q"] = delta_terms(out, upstream[0], mean_key, scale)
-    return assert_matches_oracle(attend(site, **options), oracle, inputs, upstream, terms)
+    return assert_matches_oracle(function, oracle, inputs, upstream, terms)

@@ -27,6 +27,13 @@ def dense_mask(q, k, cu_seqlens_q=None, cu_seqlens_k=None, key_spans=None, causa
     return mask
 
 
+def range_mask(q_ranges, k_ranges, queries, keys):
+    mask = torch.zeros(queries, keys, dtype=torch.bool, device=q_ranges.device)
+    for rows, columns in zip(q_ranges.tolist(), k_ranges.tolist(), strict=True):
+        mask[slice(*rows), slice(*columns)] = True
+    return mask
+
+
 def masked_attention(q, k, v, mask, sink=None, scale=None, softcap=None):
     heads = q.shape[1]
     k, v = (x.flatten(0, -3).repeat_interleave(heads // x.shape[-2], 1) for x in (k, v))

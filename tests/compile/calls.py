@@ -32,6 +32,13 @@ def attention(architecture):
         q = empty(256, 2, dim, dtype=dtype)
         out = longspan.attention(q, q, q, cu_seqlens_q=torch.tensor([0, 256]), sink=empty(2), backend="triton")
         out.backward(out.detach())
+        if (dtype, dim) == (torch.bfloat16, 128):
+            ranges = torch.tensor([[0, 200]])
+            out = longspan.range_attention(q, q, q, longspan.plan_ranges(ranges, ranges, 256, 256), backend="triton")
+            out.backward(out.detach())
+            cache = empty(4096, 1, dim, dtype=dtype)
+            for queries in (1, 8):
+                longspan.attention(empty(queries, 8, dim, dtype=dtype), cache, cache, backend="triton")
         yield dtype, dim
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import longspan
+from longspan.ops.attention.plan import Schedule
 from tests.support.compare import results_and_gradients
 
 
@@ -45,6 +46,20 @@ def _indexer_loss(backend, index_q, index_k, weights, offsets=None, **keys):
     return (longspan.indexer_loss(*operands, **keys, scale=0.2, deterministic=True, backend=backend),)
 
 
+def _range_inputs(site, tokens, dtype):
+    """The plan goes in as its tensors, which the rules copy and move like any other input."""
+    third = tokens // 3
+    q_ranges, k_ranges = site.ints([[0, tokens], [third, tokens]]), site.ints([[0, third], [2 * third, tokens]])
+    by_query, by_key, _, _ = longspan.plan_ranges(q_ranges, k_ranges, tokens, tokens)
+    inputs = {name: site.randn(tokens, 1, 32, dtype=dtype) for name in "qkv"}
+    return inputs | dict(zip(("tasks", "entries", "key_tasks", "key_entries"), by_query + by_key, strict=True))
+
+
+def _range_attention(backend, q, k, v, tasks, entries, key_tasks, key_entries):
+    plan = longspan.RangePlan(Schedule(tasks, entries), Schedule(key_tasks, key_entries), q.shape[0], k.shape[0])
+    return longspan.range_attention(q, k, v, plan, return_lse=True, deterministic=True, backend=backend)
+
+
 EXAMPLES = [
     Example(
         "attention",
@@ -59,6 +74,7 @@ EXAMPLES = [
             **inputs, window=(30, -1), causal=True, softcap=9.0, return_lse=True, deterministic=True, backend=backend
         ),
     ),
+    Example("range_attention", _range_inputs, _range_attention),
     Example(
         "select_topk",
         lambda site, tokens, dtype: {

@@ -53,6 +53,30 @@ def attention(device: torch.device) -> Case:
     )
 
 
+def range_attention(device: torch.device) -> Case:
+    tokens, block = (2048, 128) if device.type == "cpu" else (14_336, 112)
+    q, k, v = _sampler(device)(3, tokens, 4, 128)
+    starts = torch.arange(0, tokens, block, device=device)[:, None]
+    q_ranges = torch.cat([starts, starts + block], 1)
+    k_ranges = torch.cat([starts - 2 * block, starts + 3 * block], 1).clamp(0, tokens)
+    plan = longspan.plan_ranges(q_ranges, k_ranges, tokens, tokens)
+
+    def plain() -> Tensor:
+        blocks = torch.arange(tokens, device=device) // block
+        logits = torch.einsum("qhd,khd->hqk", q * 128**-0.5, k)
+        logits.masked_fill_((blocks[:, None] - blocks).abs() > 2, -torch.inf)
+        return torch.einsum("hqk,khd->qhd", logits.softmax(-1), v)
+
+    return Case(
+        f"range_attention: {tokens:,} tokens, 4 heads x 128, 5 blocks of {block} each",
+        attention_library.backend_for(q, v, 128**-0.5, None),
+        partial(longspan.range_attention, q, k, v, plan),
+        plain,
+        _worst_row_error,
+        2**-6,
+    )
+
+
 def select_topk(device: torch.device) -> Case:
     tokens, heads, topk = (2048, 8, 256) if device.type == "cpu" else (16_384, 32, 2048)
     q, k = _sampler(device)(tokens, heads, 128), _sampler(device)(tokens, 128)
@@ -137,4 +161,4 @@ def swiglu7(device: torch.device) -> Case:
     )
 
 
-CASES = (attention, select_topk, sparse_mla, indexer_loss, swiglu7)
+CASES = (attention, range_attention, select_topk, sparse_mla, indexer_loss, swiglu7)

@@ -1,7 +1,8 @@
-"""Packed attention: signature and validation."""
+"""Packed attention and range attention: signatures and validation."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from longspan.core.backends import MAX_TOKENS, check_backend
@@ -17,6 +18,9 @@ from longspan.core.checks import (
 from longspan.core.offsets import check_offsets, ordered_bounds
 from longspan.core.sinks import checked_sink
 from longspan.ops.attention import library
+from longspan.ops.attention.plan import RangePlan, plan_ranges
+
+__all__ = ["RangePlan", "attention", "plan_ranges", "range_attention"]
 
 
 def attention(
@@ -59,19 +63,80 @@ def attention(
         `out [Tq, H, Dv]`; with `return_lse`, also the float32 log-sum-exp `[Tq, H]`, sinks included.
     """
     _check_operands(q, k, v)
+    sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
+    _check_options(return_lse, query_chunk_size, deterministic, backend)
+    left, right = _reach(causal, window)
+    query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans)
+    out, lse = library.attention(
+        q, k, v, sink, query_offsets, key_bounds, None, None, None, None,
+        scale, softcap, left, right, query_chunk_size, deterministic, backend,
+    )  # fmt: skip
+    return (out, lse) if return_lse else out
+
+
+def range_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: RangePlan,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    return_lse: bool = False,
+    query_chunk_size: int = 512,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Exact softmax attention in which each query sees the keys that `plan` gives it.
+
+    Args:
+        q: `[Tq, H, D]`. Like `k` and `v`, it is assumed finite.
+        k: `[Tk, Hkv, D]`.
+        v: `[Tk, Hkv, Dv]`.
+        plan: from `plan_ranges`, for `Tq` queries and `Tk` keys, on `q`'s device.
+
+    The other arguments and the results are those of `attention`.
+    """
+    check_tensor("k", k, ("tokens", "heads", "dim"), FLOATS)
+    _check_operands(q, k, v)
+    _check_plan(plan, q, k)
+    sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
+    _check_options(return_lse, query_chunk_size, deterministic, backend)
+    out, lse = library.attention(
+        q, k, v, sink, None, None, *plan.by_query, *plan.by_key,
+        scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, backend,
+    )  # fmt: skip
+    return (out, lse) if return_lse else out
+
+
+def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:
+    if not isinstance(plan, RangePlan):
+        raise TypeError(f"plan must come from plan_ranges, got {type(plan).__name__}")
+    if plan.query_len != q.shape[0] or plan.key_len != k.shape[0]:
+        raise ValueError(
+            f"plan must be for {q.shape[0]} queries and {k.shape[0]} keys, got {plan.query_len} and {plan.key_len}"
+        )
+    for tasks, entries in (plan.by_query, plan.by_key):
+        check_tensor("plan", tasks, ("tasks", 5), (torch.int32,), q.device)
+        check_tensor("plan", entries, ("entries", 2), (torch.int32,), q.device)
+
+
+def _checked_logits(
+    q: Tensor, sink: Tensor | None, scale: float | None, softcap: float | None
+) -> tuple[Tensor | None, float, float]:
+    return (
+        checked_sink(sink, q.shape[1], q.device),
+        q.shape[2] ** -0.5 if scale is None else checked_float("scale", scale),
+        0.0 if softcap is None else max(checked_float("softcap", softcap), 0.0),
+    )
+
+
+def _check_options(return_lse: bool, query_chunk_size: int, deterministic: bool, backend: str | None) -> None:
     check_backend(backend)
     check_int("query_chunk_size", query_chunk_size, 1)
     check_flag("return_lse", return_lse)
     check_flag("deterministic", deterministic)
-    sink = checked_sink(sink, q.shape[1], q.device)
-    scale = q.shape[2] ** -0.5 if scale is None else checked_float("scale", scale)
-    softcap = 0.0 if softcap is None else max(checked_float("softcap", softcap), 0.0)
-    left, right = _reach(causal, window)
-    query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans)
-    out, lse = library.attention(
-        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, deterministic, backend
-    )
-    return (out, lse) if return_lse else out
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -20,6 +20,15 @@ class Config:
     key_gradient: Tiles
 
 
+@dataclass(frozen=True)
+class Decoding:
+    rows: int  # the most (query, head) pairs in a tile
+    keys: int
+    warps: int
+    stages: int
+    resident: int  # programs a processor that the splits aim for
+
+
 # Keyed by (bytes per element, largest head dim). These fit 64 KiB of shared memory.
 PORTABLE = {
     (2, 64): Config(Tiles(128, 64, 4, 2), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 2)),
@@ -35,7 +44,24 @@ TUNED = {
         (2, 256): Config(Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 2)),
     },
 }
+PORTABLE_DECODING = {
+    (2, 64): Decoding(64, 64, 4, 3, 2),
+    (2, 128): Decoding(64, 32, 4, 3, 2),
+    (2, 256): Decoding(32, 32, 4, 2, 2),
+    (4, 64): Decoding(16, 32, 4, 2, 2),
+    (4, 256): Decoding(16, 16, 8, 1, 2),
+}
+TUNED_DECODING = {
+    "sm_90": {
+        (2, 64): Decoding(64, 128, 4, 3, 2),
+        (2, 128): Decoding(64, 64, 4, 3, 2),
+    },
+}
 
 
 def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:
     return look_up(TUNED.get(architecture, {}), PORTABLE, element_bytes, head_dim)
+
+
+def decoding_for(architecture: str, element_bytes: int, head_dim: int) -> Decoding:
+    return look_up(TUNED_DECODING.get(architecture, {}), PORTABLE_DECODING, element_bytes, head_dim)

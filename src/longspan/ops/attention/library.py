@@ -17,7 +17,12 @@ from longspan.core.operator import Operator
 from longspan.core.precision import compute_dtype
 from longspan.core.sinks import sink_gradient
 from longspan.ops.attention import reference
+from longspan.ops.attention.plan import Schedule
 from longspan.ops.attention.problem import Problem
+
+DECODING_QUERIES, DECODING_KEYS = 16, 512  # a sequence, on average: the most queries and the fewest keys
+HOPPER_FORWARD_DIMS = (64, 128)  # the head dims at which backend=None takes the Hopper forward
+TENSORS = 10  # the op's leading arguments
 
 
 def backend_for(q: Tensor, v: Tensor, scale: float, backend: str | None) -> str:
@@ -39,20 +44,43 @@ def _hopper_obstacle(q: Tensor, v: Tensor, scale: float) -> str | None:
     return limit_obstacle(("a padded cache's element count", v.numel() if v.dim() == 4 else 0, 2**31 - 1))
 
 
+def _hopper_forward_wanted(problem: Problem) -> bool:
+    return problem.backend == "hopper" or problem.q.shape[-1] in HOPPER_FORWARD_DIMS
+
+
+def _is_decoding(problem: Problem) -> bool:
+    """Few queries against many keys, judged by the sizes that the host knows."""
+    return (
+        problem.by_query is None
+        and 0 < problem.q.shape[0] <= DECODING_QUERIES * problem.sequences
+        and problem.k.shape[:-2].numel() >= DECODING_KEYS * problem.sequences
+    )
+
+
+def _schedule(tasks: Tensor | None, entries: Tensor | None) -> Schedule | None:
+    return None if tasks is None or entries is None else Schedule(tasks.contiguous(), entries.contiguous())
+
+
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None,
     query_offsets: Tensor | None, key_bounds: Tensor | None,
+    query_tasks: Tensor | None, query_entries: Tensor | None, key_tasks: Tensor | None, key_entries: Tensor | None,
     scale: float, softcap: float, left: int, right: int, query_chunk_size: int,
     deterministic: bool, backend: str | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     problem = Problem(
-        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, deterministic, backend
-    )
+        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, deterministic, backend,
+        _schedule(query_tasks, query_entries), _schedule(key_tasks, key_entries),
+    )  # fmt: skip
     chosen = backend_for(q, v, scale, backend)
     out, lse = _forward_fake(*problem)
     if chosen == "reference":
         reference.forward(problem, out, lse)
-    elif chosen == "hopper" and q.numel() and k.numel():  # TMA cannot describe an empty tensor
+    elif _is_decoding(problem):
+        from longspan.ops.attention import triton_decode
+
+        triton_decode.forward(problem, out, lse)
+    elif chosen == "hopper" and _hopper_forward_wanted(problem) and q.numel() and k.numel():  # TMA needs elements
         from longspan.ops.attention import hopper_forward
 
         hopper_forward.forward(problem, out, lse)
@@ -71,12 +99,14 @@ def _gradients(
     grad_out: Tensor, grad_lse: Tensor, out: Tensor, lse: Tensor,
     q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None,
     query_offsets: Tensor | None, key_bounds: Tensor | None,
+    query_tasks: Tensor | None, query_entries: Tensor | None, key_tasks: Tensor | None, key_entries: Tensor | None,
     scale: float, softcap: float, left: int, right: int, query_chunk_size: int,
     deterministic: bool, backend: str | None,
 ) -> list[Tensor]:  # fmt: skip
     problem = Problem(
-        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, deterministic, backend
-    )
+        q, k, v, sink, query_offsets, key_bounds, scale, softcap, left, right, query_chunk_size, deterministic, backend,
+        _schedule(query_tasks, query_entries), _schedule(key_tasks, key_entries),
+    )  # fmt: skip
     chosen = backend_for(q, v, scale, backend)
     atomics = not (deterministic or torch.are_deterministic_algorithms_enabled())
     if chosen == "reference":
@@ -97,13 +127,13 @@ def _gradients_fake(*args: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:6])
-    ctx.options = inputs[6:]
+    ctx.save_for_backward(*output, *inputs[:TENSORS])
+    ctx.options = inputs[TENSORS:]
 
 
 def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[torch.Tensor | None, ...]:
     gradients = attention_backward(grad_out, grad_lse, *ctx.saved_tensors, *ctx.options)
-    return *gradients, *[None] * (len(Problem._fields) - len(gradients))
+    return *gradients, *[None] * (TENSORS + len(ctx.options) - len(gradients))
 
 
 attention_backward = Operator("attention_backward", _gradients, _gradients_fake)

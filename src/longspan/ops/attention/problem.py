@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from longspan.ops.attention.plan import Schedule
+
 
 class Problem(NamedTuple):
     q: Tensor  # [Tq, H, D]
@@ -19,6 +21,8 @@ class Problem(NamedTuple):
     query_chunk_size: int
     deterministic: bool
     backend: str | None
+    by_query: Schedule | None = None  # a plan comes with one packed sequence, and left and right unbounded
+    by_key: Schedule | None = None
 
     @property
     def padded(self) -> bool:

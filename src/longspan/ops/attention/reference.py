@@ -9,17 +9,36 @@ from torch import Tensor
 
 from longspan.core.precision import compute_dtype, exact_matmul
 from longspan.core.sinks import merged_sink, softmax_share
+from longspan.ops.attention.plan import TILE, Schedule
 from longspan.ops.attention.problem import Problem
 
 
 class Chunk(NamedTuple):
     rows: slice  # into q
-    keys: tuple[int | slice, ...]  # into k and v: the keys that any of the rows sees
-    hidden: Tensor  # [rows, keys]
+    keys: tuple[int | slice | Tensor, ...]  # into k and v: the keys that any of the rows sees
+    hidden: Tensor | None  # [rows, keys]
 
 
 def _chunks(problem: Problem) -> Iterator[Chunk]:
     """Chunks cover exactly the rows that see a key."""
+    if problem.by_query is None:
+        return _band_chunks(problem)
+    return _planned_chunks(problem.by_query, problem.query_chunk_size)
+
+
+def _planned_chunks(schedule: Schedule, size: int) -> Iterator[Chunk]:
+    lanes = torch.arange(TILE, device=schedule.entries.device)
+    for (begin, _, end), neighbours in itertools.groupby(sorted(schedule.tasks.tolist()), lambda task: task[2:]):
+        if begin == end:
+            continue
+        tasks, entries = list(neighbours), schedule.entries[begin:end]
+        keys = (entries[:, :1] + lanes)[lanes < entries[:, 1:]]
+        stop = tasks[-1][0] + tasks[-1][1]
+        for first in range(tasks[0][0], stop, size):
+            yield Chunk(slice(first, min(first + size, stop)), (keys,), None)
+
+
+def _band_chunks(problem: Problem) -> Iterator[Chunk]:
     offsets = [0, len(problem.q)] if problem.query_offsets is None else problem.query_offsets.tolist()
     if problem.key_bounds is None:
         spans = [(0, problem.k.shape[-3])] * problem.sequences
@@ -60,7 +79,8 @@ def _softmax(problem: Problem, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tens
     if problem.softcap:
         squashed = logits.div_(problem.softcap).tanh_()
         logits = squashed * problem.softcap
-    logits.masked_fill_(chunk.hidden, -torch.inf)
+    if chunk.hidden is not None:
+        logits.masked_fill_(chunk.hidden, -torch.inf)
 
     sink = merged_sink(problem.sink, q.dtype)
     sink = q.new_tensor(-torch.inf) if sink is None else sink.view(*q.shape[:2], 1, 1)

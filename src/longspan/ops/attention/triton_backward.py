@@ -13,18 +13,21 @@ from longspan.device.maths import LOG2_E, dot, tanh
 from longspan.device.softmax import base2_lse
 from longspan.device.tiles import load_tile, store_tile
 from longspan.ops.attention.problem import Problem
-from longspan.ops.attention.triton_forward import COUNTS, config_of, launch_on
+from longspan.ops.attention.triton_forward import COUNTS, config_of, launch_on, query_work
 from longspan.ops.attention.triton_layout import (
     band,
     band_tiles,
     cache_strides,
     head_base,
+    locate_program,
     locate_slot,
+    locate_task,
+    planned_slots,
     reachable,
     sequence_span,
     slot_count,
     tile_count,
-    tile_start,
+    tile_span,
     visible,
 )
 
@@ -46,7 +49,7 @@ def _probabilities(
 def _query_gradient_kernel(
     grad_q: tl.tensor, out: tl.tensor, lse: tl.tensor, grad_lse: tl.tensor,
     statistics: tl.tensor,
-    grad_out: tl.tensor, grad_strides: tl.tuple, slots: tl.tensor,
+    grad_out: tl.tensor, grad_strides: tl.tuple, slots: tl.tensor, tasks: tl.tensor, entries: tl.tensor,
     q: tl.tensor, k: tl.tensor, v: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     query_offsets: tl.tensor, key_bounds: tl.tensor,
@@ -56,17 +59,20 @@ def _query_gradient_kernel(
     VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes the rows' statistics, [heads, tokens, (lse2, delta)], for the key kernel."""
-    head = tl.program_id(0) // slots
-    sequence, first = locate_slot(query_offsets, sequences, slots - 1 - tl.program_id(0) % slots, QUERIES)
+    head, slot = locate_program(tasks, slots, heads, True)
+    sequence, first = locate_slot(query_offsets, sequences, slot, QUERIES)
     query_start, queries = sequence_span(query_offsets, sequence, sequences, query_tokens, False)
+    if tasks is not None:
+        first, queries, tiles = locate_task(tasks, slot, QUERIES)
     if first >= queries:
         return
     key_start, keys = sequence_span(key_bounds, sequence, sequences, key_tokens, PADDED)
     keys = reachable(keys, sequence, sequences)
     lowest, highest = band(queries, keys, left, right)
-    tiles = band_tiles(first, queries, keys, lowest, highest, QUERIES, KEYS)
+    if tasks is None:
+        tiles = band_tiles(first, queries, keys, lowest, highest, QUERIES, KEYS)
     rows = first + tl.arange(0, QUERIES)
-    sees_keys = (keys > 0) & (rows + highest >= 0)
+    sees_keys = (tiles[0] < tiles[3]) & (keys > 0) & (rows + highest >= 0)
 
     q = head_base(q, q_strides, sequence, query_start, head)
     k = head_base(k, k_strides, sequence, key_start, head // group)
@@ -87,15 +93,15 @@ def _query_gradient_kernel(
 
     gradient = tl.zeros((QUERIES, WIDTH), tl.float32)
     for edge in tl.static_range(2):
-        for step in range(tile_count(tiles, edge)):
-            start = tile_start(tiles, step, edge, KEYS)
-            key_tile = load_tile(k, k_strides[1], k_strides[3], start, keys, KEYS, DIM, WIDTH, edge)
-            value_tile = load_tile(v, v_strides[1], v_strides[3], start, keys, KEYS, VALUE_DIM, VALUE_WIDTH, edge)
+        for step in range(tile_count(tiles, entries, edge, KEYS)):
+            start, stop = tile_span(tiles, entries, step, keys, edge, KEYS)
+            key_tile = load_tile(k, k_strides[1], k_strides[3], start, stop, KEYS, DIM, WIDTH, edge)
+            value_tile = load_tile(v, v_strides[1], v_strides[3], start, stop, KEYS, VALUE_DIM, VALUE_WIDTH, edge)
             probabilities, slope = _probabilities(dot(query_tile, key_tile.T), lse2[:, None], scale, softcap)
             grad_scores = probabilities * slope * (dot(upstream, value_tile.T) - delta[:, None])
             if edge:
                 grad_scores = tl.where(
-                    visible(rows, start, keys, lowest, highest, tl.arange(0, KEYS)), grad_scores, 0.0
+                    visible(rows, start, stop, lowest, highest, tl.arange(0, KEYS)), grad_scores, 0.0
                 )
             gradient = dot(grad_scores.to(key_tile.dtype), key_tile, gradient)
 
@@ -106,7 +112,7 @@ def _query_gradient_kernel(
 @triton.jit(do_not_specialize=COUNTS)
 def _key_gradient_kernel(
     grad_k: tl.tensor, grad_v: tl.tensor, statistics: tl.tensor,
-    grad_out: tl.tensor, grad_strides: tl.tuple, slots: tl.tensor,
+    grad_out: tl.tensor, grad_strides: tl.tuple, slots: tl.tensor, tasks: tl.tensor, entries: tl.tensor,
     q: tl.tensor, k: tl.tensor, v: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
     query_offsets: tl.tensor, key_bounds: tl.tensor,
@@ -116,18 +122,21 @@ def _key_gradient_kernel(
     VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Works on transposed [keys, queries] tiles, and sums over the query heads of its key head."""
-    key_head, slot = tl.program_id(0) // slots, tl.program_id(0) % slots
+    key_head, slot = locate_program(tasks, slots, heads // group, False)
     if PADDED:
         sequence, first = slot % sequences, slot // sequences * KEYS
     else:
         sequence, first = locate_slot(key_bounds, sequences, slot, KEYS)
     key_start, keys = sequence_span(key_bounds, sequence, sequences, key_tokens, PADDED)
+    if tasks is not None:
+        first, keys, tiles = locate_task(tasks, slot, KEYS)
     if first >= keys:
         return
     query_start, queries = sequence_span(query_offsets, sequence, sequences, query_tokens, False)
     queries = reachable(queries, sequence, sequences)
     lowest, highest = band(queries, keys, left, right)
-    tiles = band_tiles(first, keys, queries, -highest, -lowest, KEYS, QUERIES)
+    if tasks is None:
+        tiles = band_tiles(first, keys, queries, -highest, -lowest, KEYS, QUERIES)
     rows = first + tl.arange(0, KEYS)
 
     k = head_base(k, k_strides, sequence, key_start, key_head)
@@ -142,20 +151,20 @@ def _key_gradient_kernel(
             head_q = head_base(q, q_strides, sequence, query_start, head)
             head_grad = head_base(grad_out, grad_strides, sequence, query_start, head)
             head_statistics = statistics + 2 * (tl.cast(head, tl.int64) * query_tokens + query_start)
-            for step in range(tile_count(tiles, edge)):
-                start = tile_start(tiles, step, edge, QUERIES)
-                query_tile = load_tile(head_q, q_strides[1], q_strides[3], start, queries, QUERIES, DIM, WIDTH, edge)
+            for step in range(tile_count(tiles, entries, edge, QUERIES)):
+                start, stop = tile_span(tiles, entries, step, queries, edge, QUERIES)
+                query_tile = load_tile(head_q, q_strides[1], q_strides[3], start, stop, QUERIES, DIM, WIDTH, edge)
                 upstream = load_tile(
-                    head_grad, grad_strides[1], grad_strides[3], start, queries,
+                    head_grad, grad_strides[1], grad_strides[3], start, stop,
                     QUERIES, VALUE_DIM, VALUE_WIDTH, edge,
                 )  # fmt: skip
-                lse2, delta = tl.split(load_tile(head_statistics, 2, 1, start, queries, QUERIES, 2, 2, edge))
+                lse2, delta = tl.split(load_tile(head_statistics, 2, 1, start, stop, QUERIES, 2, 2, edge))
 
                 scores = dot(key_tile, query_tile.T)
                 probabilities, slope = _probabilities(scores, lse2[None, :], scale, softcap)
                 grad_scores = probabilities * slope * (dot(value_tile, upstream.T) - delta[None, :])
                 if edge:
-                    shown = visible(rows, start, queries, -highest, -lowest, tl.arange(0, QUERIES))
+                    shown = visible(rows, start, stop, -highest, -lowest, tl.arange(0, QUERIES))
                     probabilities = tl.where(shown, probabilities, 0.0)
                     grad_scores = tl.where(shown, grad_scores, 0.0)
                 value_gradient = dot(probabilities.to(upstream.dtype), upstream, value_gradient)
@@ -169,6 +178,15 @@ def _key_gradient_kernel(
     store_tile(grad_v + place * VALUE_DIM, key_heads * VALUE_DIM, first, keys, value_gradient, VALUE_DIM)
 
 
+def _key_work(problem: Problem, tile: int) -> tuple[int, Tensor | None, Tensor | None]:
+    """The slots, tasks and entries of the kernel that owns tiles of keys."""
+    if problem.by_key is not None:
+        return planned_slots(problem.by_key, tile), *problem.by_key
+    if problem.padded:
+        return problem.k.shape[0] * ceil_div(problem.k.shape[1], tile), None, None
+    return slot_count(problem.key_bounds, problem.k.shape[0], tile), None, None
+
+
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -180,17 +198,19 @@ def backward(
     shared = (statistics, grad_out, cache_strides(grad_out))
 
     grad_q = q.new_empty(q.shape)
-    slots = slot_count(problem.query_offsets, tokens, config.query_gradient.queries)
+    slots, *schedule = query_work(problem, config.query_gradient.queries)
     launch_on(
         _query_gradient_kernel, slots * heads, problem, config.query_gradient,
-        grad_q, out.contiguous(), lse.contiguous(), grad_lse.contiguous(), *shared, slots,
+        grad_q, out.contiguous(), lse.contiguous(), grad_lse.contiguous(), *shared, slots, *schedule,
     )  # fmt: skip
 
     if problem.padded:  # no program visits the slots outside a span
         grad_k, grad_v = k.new_zeros(k.shape), v.new_zeros(v.shape)
-        slots = k.shape[0] * ceil_div(k.shape[1], config.key_gradient.keys)
     else:
         grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
-        slots = slot_count(problem.key_bounds, k.shape[0], config.key_gradient.keys)
-    launch_on(_key_gradient_kernel, slots * k.shape[-2], problem, config.key_gradient, grad_k, grad_v, *shared, slots)
+    slots, *schedule = _key_work(problem, config.key_gradient.keys)
+    launch_on(
+        _key_gradient_kernel, slots * k.shape[-2], problem, config.key_gradient,
+        grad_k, grad_v, *shared, slots, *schedule,
+    )  # fmt: skip
     return grad_q, grad_k, grad_v, statistics[..., 1].T

@@ -3,15 +3,26 @@
 Sequences -1 and B stand for the tokens before and after the offsets, and see nothing. Sequence `s`
 owns the tile slots from `offsets[s] // TILE + s + 1`, which leaves each enough room with no prefix
 sum, so the host can size a grid without reading the offsets.
+
+Under a plan, `tasks` gives the rows and `entries` the columns instead, both cut to the kernel's own
+tiles. Without one, they are None.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from longspan.ops.attention import plan
+
+PLAN_TILE = tl.constexpr(plan.TILE)
+
 
 def slot_count(offsets: Tensor | None, tokens: int, tile: int) -> int:
     return -(-tokens // tile) if offsets is None else tokens // tile + offsets.shape[0] + 1
+
+
+def planned_slots(schedule: plan.Schedule, tile: int) -> int:
+    return schedule.tasks.shape[0] * (plan.TILE // tile)
 
 
 def cache_strides(keys: Tensor) -> tuple[int, ...]:
@@ -91,20 +102,55 @@ def band_tiles(
 
 
 @triton.jit
-def tile_count(tiles: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
-    begin, whole_begin, whole_end, end = tiles
-    return (end - begin) - (whole_end - whole_begin) if EDGE else whole_end - whole_begin
+def locate_program(
+    tasks: tl.tensor, slots: tl.tensor, heads: tl.tensor, BACKWARDS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's head and slot. The longest go first: a plan's first tasks, or a causal mask's last rows."""
+    program = tl.program_id(0)
+    if tasks is not None:
+        head, slot = program % heads, program // heads
+    elif BACKWARDS:
+        head, slot = program // slots, slots - 1 - program % slots
+    else:
+        head, slot = program // slots, program % slots
+    return head, slot
 
 
 @triton.jit
-def tile_start(tiles: tl.tuple, step: tl.tensor, EDGE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """The first column of the step-th whole or edge tile. Both edges share one loop."""
+def locate_task(tasks: tl.tensor, slot: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
+    """The slot's first row, the end of its task's rows, and the task's entries in the form of `band_tiles`."""
+    PARTS: tl.constexpr = PLAN_TILE // TILE
+    task = tasks + (slot // PARTS).to(tl.int64) * 5
+    first, begin = tl.load(task), tl.load(task + 2)
+    return first + slot % PARTS * TILE, first + tl.load(task + 1), (begin, begin, tl.load(task + 3), tl.load(task + 4))
+
+
+@triton.jit
+def tile_count(tiles: tl.tuple, entries: tl.tensor, EDGE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    begin, whole_begin, whole_end, end = tiles
+    count = (end - begin) - (whole_end - whole_begin) if EDGE else whole_end - whole_begin
+    return count if entries is None else count * (PLAN_TILE // TILE)
+
+
+@triton.jit
+def tile_span(
+    tiles: tl.tuple, entries: tl.tensor, step: tl.tensor, columns: tl.tensor, EDGE: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first column of the step-th whole or edge tile, and the column that it must stop before.
+
+    A band's two edges share one loop.
+    """
     begin, whole_begin, whole_end, _ = tiles
-    if EDGE:
-        tile = begin + step + tl.where(begin + step < whole_begin, 0, whole_end - whole_begin)
+    if entries is not None:
+        PARTS: tl.constexpr = PLAN_TILE // TILE
+        entry = entries + ((whole_end if EDGE else begin) + step // PARTS).to(tl.int64) * 2
+        first = tl.load(entry)
+        start, stop = first + tl.cast(step, tl.int32) % PARTS * TILE, first + tl.load(entry + 1)
+    elif EDGE:
+        start, stop = (begin + step + tl.where(begin + step < whole_begin, 0, whole_end - whole_begin)) * TILE, columns
     else:
-        tile = whole_begin + step
-    return tile * TILE
+        start, stop = (whole_begin + step) * TILE, columns
+    return start, stop
 
 
 @triton.jit

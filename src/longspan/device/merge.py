@@ -1,0 +1,49 @@
+"""Merging attention results that programs computed over separate shares of the keys."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longspan.device.launch import ceil_div, launch
+from longspan.device.maths import INFINITY, LOG2_E
+from longspan.device.softmax import finish_softmax
+
+TILE_ELEMENTS = 4096  # splits x features that one program holds
+
+
+@triton.jit(do_not_specialize=["splits", "heads"])
+def _merge_kernel(
+    out: tl.tensor, lse: tl.tensor, sink: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor,
+    splits: tl.tensor, heads: tl.tensor, VALUE_DIM: tl.constexpr, SPLITS: tl.constexpr, FEATURES: tl.constexpr,
+) -> None:  # fmt: skip
+    """A softmax over one head's splits, whose logits are their `lse`. The sink joins here, once."""
+    parts = tl.cdiv(VALUE_DIM, FEATURES)
+    row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    places, real = row * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    features = part * FEATURES + tl.arange(0, FEATURES)
+    logits = tl.load(partial_lse + places, real, -INFINITY)
+    present = real[:, None] & (features[None, :] < VALUE_DIM)
+    outputs = tl.load(partial_out + places[:, None] * VALUE_DIM + features[None, :], present, 0.0)
+    sink_logit = -INFINITY if sink is None else tl.load(sink + row % heads)
+
+    top = tl.max(logits)
+    weights = tl.exp(logits - tl.where(top == -INFINITY, 0.0, top))
+    normaliser, row_lse = finish_softmax(top * LOG2_E, tl.sum(weights), sink_logit)
+    output = tl.sum(outputs * weights[:, None], 0) * normaliser
+    tl.store(out + row * VALUE_DIM + features, output.to(out.dtype.element_ty), features < VALUE_DIM)
+    tl.store(lse + row, row_lse, part == 0)
+
+
+def merge_splits(
+    out: Tensor, lse: Tensor, sink: Tensor | None, partial_out: Tensor, partial_lse: Tensor, most_splits: int
+) -> None:
+    """Fill `out` and `lse` from float32 [tokens, heads, splits, dim] and [tokens, heads, splits] without sinks.
+
+    All are contiguous. `most_splits` is a fixed power of two, so that one compiled kernel serves every count.
+    """
+    tokens, heads, splits, value_dim = partial_out.shape
+    features = TILE_ELEMENTS // most_splits
+    launch(
+        _merge_kernel, tokens * heads * ceil_div(value_dim, features), out.device,
+        out, lse, sink, partial_out, partial_lse, splits, heads, value_dim, most_splits, features,
+    )  # fmt: skip
