@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m longspan
 
 test: .venv/installed
-	$(BIN)/pytest -n auto --maxprocesses 8 -q
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.trial import Trial, randn
 from longspan.core.memory import peak_bytes
 
-SECONDS_PER_CONTENDER = 0.5  # a slow one stops here, once it has LEAST_REPEATS
+SECONDS_PER_CONTENDER = 0.1  # as in triton.testing.do_bench; a slow one stops here, once it has LEAST_REPEATS
 LEAST_REPEATS = 3
 
 

@@ -84,7 +84,7 @@ def _trials(
             return
         for actual, wanted, operand in zip(results, gradients, inputs, strict=False):
             repeats = actual.unflatten(1, (operand.shape[1], -1))[:, : wanted.shape[1]]
-            assert_rows_close(name, repeats.float().sum(2), wanted)
+            assert_rows_close(name, repeats.float().sum(2).flatten(1), wanted.flatten(1))  # a row is a token
 
     flops = 4 * dim * heads * pairs
     yield Trial("forward", {name: partial(run, *operands) for name, (run, operands) in calls.items()}, check, flops)

@@ -59,9 +59,12 @@ def trials(
     local: bool = False,
     document: int | None = None,
     peers: bool = False,
+    shuffled: bool = False,
 ) -> Iterator[Trial]:
     queries = min(queries or tokens, tokens)
     q, kv, ids = randn(queries, heads, dim), randn(tokens, 1, dim), causal_ids(tokens, queries, local, document)
+    if shuffled:  # as torch.topk leaves them: in no order, but with the padding last
+        ids = ids.gather(2, (torch.rand(ids.shape, device="cuda") + (ids < 0)).argsort())
     upstream = randn(queries, heads, VALUE_DIM)
 
     # The reference checks 16 rows, and the gradient of the last 64 keys, which only the last 64 queries can name.
@@ -98,8 +101,11 @@ CASES = {
     "16K": (16_384, partial(trials, peers=True)),
     "16K-local": (16_384, partial(trials, local=True)),
     "16K-packed-8x2K": (16_384, partial(trials, document=2048)),
+    "16K-shuffled": (16_384, partial(trials, shuffled=True)),
     "32K": (32_768, trials),
+    "32K-shuffled": (32_768, partial(trials, shuffled=True)),
     "last-4096-of-128K": (131_072, partial(trials, queries=4096)),
+    "last-4096-of-128K-shuffled": (131_072, partial(trials, queries=4096, shuffled=True)),
     **{f"16K-{heads}-heads": (16_384, partial(trials, heads=heads)) for heads in (8, 16, 32, 128)},
     "16K-dim-512": (16_384, partial(trials, dim=512)),
     "1-query-128K": (131_072, partial(trials, queries=1)),

@@ -54,13 +54,13 @@ def test_no_tokens(queries, keys):
 
 
 def test_nan_stays_in_its_sequence_or_outside_the_offsets():
-    poisons = dict.fromkeys(["q", "k", "v", "upstream"], [*range(100, 700), *range(944, 946)])
+    poisoned = [*range(100, 700), *range(944, 946)]
     inputs, kept = inputs_for(946, 946), [*range(100), *range(828, 946)]
     offsets = HOPPER.ints([0, 100, 700, 828, 944])  # the kept sequences have one key tile, so one atomic add
     upstream = upstream_for(HOPPER, inputs)
     clean = results_and_gradients(attend(HOPPER, cu_seqlens_q=offsets), inputs, upstream)
-    for name, rows in poisons.items():
-        (inputs | {"upstream": upstream[0]})[name][rows] = torch.nan
+    for tensor in (inputs["q"], inputs["k"], inputs["v"], upstream[0]):
+        tensor[poisoned] = torch.nan
     dirty = results_and_gradients(attend(HOPPER, cu_seqlens_q=offsets), inputs, upstream)
     for name in clean.keys() - {"gradient of sink"}:
         assert torch.equal(clean[name][kept], dirty[name][kept]), name
@@ -74,5 +74,5 @@ def test_deterministic_gradients_repeat():
 
 
 def test_a_shape_it_does_not_take_says_so():
-    with pytest.raises(ValueError, match="head dims of 64 or 128, got torch.bfloat16 with 32 and 32"):
+    with pytest.raises(ValueError, match=r"head dims of 64 or 128, got torch\.bfloat16 with 32 and 32"):
         attend(HOPPER)(**inputs_for(3, 3, 32))

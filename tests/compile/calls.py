@@ -82,7 +82,32 @@ def swiglu(architecture):
         yield x.dtype, interleaved
 
 
-OPERATORS = {call.__name__: call for call in (attention, select, sparse_mla, indexer_loss, swiglu)}
+def quantize(architecture):
+    for dtype, dim in ((torch.bfloat16, 128), (torch.float32, 256)) if architecture != "sm_80" else ():
+        longspan.quantize_fp8(empty(64, 32, dim, dtype=dtype), backend="triton")
+        yield dtype, dim
+
+
+def elementwise(architecture):
+    yield from swiglu(architecture)
+    yield from quantize(architecture)
+
+
+def hopper(architecture):
+    for dim in (64, 128):
+        q = empty(256, 2, dim, dtype=torch.bfloat16)
+        out = longspan.attention(q, q, q, cu_seqlens_q=torch.tensor([0, 256]), sink=empty(2), backend="hopper")
+        out.backward(out.detach())
+    q, ids = empty(64, 64, 576, dtype=torch.bfloat16), torch.zeros(64, 1, 2048, dtype=torch.int32)
+    out = longspan.sparse_mla(q, q[:, :1], ids, scale=0.1, value_dim=512, backend="hopper")
+    out.backward(out.detach())
+    q, k = empty(128, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
+    longspan.select_topk(q, k, empty(128, 32), ids[0, 0, :128], ids[0, 0, :128], 2048, backend="hopper")
+    yield "every operator"
+
+
+PORTABLE = (attention, select, sparse_mla, indexer_loss, elementwise)
+OPERATORS = {call.__name__: call for call in (*PORTABLE, swiglu, hopper)}
 
 if __name__ == "__main__":
     architecture, operator = sys.argv[1:]

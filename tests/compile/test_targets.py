@@ -8,14 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.compile.calls import OPERATORS
+from tests.compile.calls import PORTABLE
 from tests.compile.offline import TARGETS
 
 MOST_SPILLED_BYTES = 512  # per thread; a tile that is too large for its registers spills kilobytes
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.parametrize("architecture", TARGETS)
+@pytest.mark.parametrize(
+    ("architecture", "operator"),
+    [("sm_90", "hopper"), *((name, call.__name__) for name in TARGETS for call in PORTABLE)],
+)
 def test_kernels_fit(architecture, operator):
     # A process of its own, since a process either interprets or compiles.
     process = subprocess.run(

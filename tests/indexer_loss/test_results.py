@@ -48,14 +48,6 @@ def test_the_reference_in_float64_over_several_chunks(stage, monkeypatch):
 
 
 @on("triton")
-def test_a_query_that_stays_in_shared_memory(site, monkeypatch):
-    monkeypatch.setitem(configs.PORTABLE_TARGET, 2, configs.TUNED_TARGET["sm_90", 2])
-    if site.device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("these tiles are for sm_90")
-    check(site, arguments(site, "sparse", 3, topk=80, attention=(2, 560)) | {"sink": None})
-
-
-@on("triton")
 def test_dense_chunks_of_queries_and_panels_of_keys(site, monkeypatch):
     monkeypatch.setattr(configs, "WORKSPACE_BYTES", 1)
     monkeypatch.setattr(configs, "PANEL", 256)

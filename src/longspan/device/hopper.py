@@ -20,18 +20,15 @@ def product_layout(columns: int, warpgroups: int = 1) -> gl.NVMMADistributedLayo
 
 
 @gluon.constexpr_function
-def traded_layout(columns: int, warpgroups: int, in_thread: int, in_lanes: int) -> gl.DistributedLinearLayout:
-    """A [64, columns] accumulator after lanes have traded registers, at one shuffle per two values.
+def _sector_layout(columns: int, warpgroups: int) -> gl.DistributedLinearLayout:
+    """A [64, columns] accumulator with four neighbouring columns in a thread.
 
-    A product leaves a thread columns c, c + 1, c + 8, c + 9, ... and its neighbours c + 2 and c + 4.
-    Here the column step `in_thread` has moved to the lanes, and the step `in_lanes` into the thread.
+    A product leaves a thread columns c, c + 1, c + 8 and c + 9. One trade with the next lane gets here.
     """
     share = columns // warpgroups
-    trade = {in_thread: in_lanes, in_lanes: in_thread}
-    steps = sorted(trade.get(1 << bit, 1 << bit) for bit in range(share.bit_length() - 1) if bit not in (1, 2))
     return gl.DistributedLinearLayout(
-        reg_bases=[[0, step] for step in steps] + [[8, 0]],
-        lane_bases=[[0, trade.get(2, 2)], [0, trade.get(4, 4)], [1, 0], [2, 0], [4, 0]],
+        reg_bases=[[0, 1], [0, 2]] + [[0, 1 << bit] for bit in range(4, share.bit_length() - 1)] + [[8, 0]],
+        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
         warp_bases=[[16, 0], [32, 0]] + [[0, share]] * (warpgroups - 1),
         block_bases=[],
         shape=[64, columns],
@@ -87,10 +84,16 @@ def copies_landed() -> None:
 @gluon.jit
 def store_rows(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
     """Store an accumulator's first `count` rows, in whole 32-byte sectors."""
-    layout: gl.constexpr = traded_layout(tile.shape[1], gl.num_warps() // 4, 8, 2)
+    layout: gl.constexpr = _sector_layout(tile.shape[1], gl.num_warps() // 4)
     rows = gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
     features = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))[None, :]
     gl.store(base + rows * stride + features, gl.convert_layout(tile.to(base.dtype.element_ty), layout), rows < count)
+
+
+@gluon.jit
+def prefetch(addresses: gl.tensor) -> None:
+    """Bring the addresses' 128-byte lines into L2."""
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], gl.int32, is_pure=False, pack=1)
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -42,20 +42,6 @@ def new_accumulator(shape: Sequence[int], device: torch.device, bound: Tensor | 
 
 
 @triton.jit
-def add_at(addresses: tl.tensor, fixed_scale: tl.tensor, tile: tl.tensor, present: tl.tensor) -> None:
-    """Add a float32 `tile` at `addresses` within an `Accumulator`'s sums."""
-    if fixed_scale is None:
-        tl.atomic_add(addresses, tile, present, sem="relaxed")
-    else:
-        scaled = tile * tl.load(fixed_scale)
-        finite = tl.abs(scaled) < _TERM_LIMIT
-        units = tl.where(finite, scaled + tl.where(scaled < 0, -0.5, 0.5), 0.0).to(tl.int64)
-        tl.atomic_add(addresses, units * 2, present, sem="relaxed")
-        if tl.min(tl.min(finite.to(tl.int32), 1), 0) == 0:
-            tl.atomic_or(addresses, (~finite).to(tl.int64), present & ~finite, sem="relaxed")
-
-
-@triton.jit
 def scatter_add(
     sums: tl.tensor,
     fixed_scale: tl.tensor,
@@ -78,7 +64,14 @@ def scatter_add(
         # There are no 64-bit vector atomics. Claiming no alignment puts neighbouring elements in
         # neighbouring threads, so that one instruction fills whole sectors.
         addresses = tl.multiple_of(addresses, (8, 8))
-    add_at(addresses, fixed_scale, tile, present)
+        scaled = tile * tl.load(fixed_scale)
+        finite = tl.abs(scaled) < _TERM_LIMIT
+        units = tl.where(finite, scaled + tl.where(scaled < 0, -0.5, 0.5), 0.0).to(tl.int64)
+        tl.atomic_add(addresses, units * 2, present, sem="relaxed")
+        if tl.min(finite.to(tl.int32)) == 0:
+            tl.atomic_or(addresses, 1, present & ~finite, sem="relaxed")
+    else:
+        tl.atomic_add(addresses, tile, present, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -8,13 +8,16 @@ from longspan.device.maths import INFINITY, LN_2, LOG2_E
 
 @triton.jit
 def advance_softmax(
-    scores: tl.tensor, scale: tl.tensor, running_max: tl.tensor, running_sum: tl.tensor
+    scores: tl.tensor, scale: tl.tensor, running_max: tl.tensor, running_sum: tl.tensor, SLACK: tl.constexpr = 0
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Take in the base-2 logits `scores * scale` [rows, keys], with `scale` > 0.
 
     Returns the tile's unnormalised weights, the factor for earlier output, and the new statistics.
+    The maximum may lag by SLACK, which makes most factors exactly 1 and weights as large as 2^SLACK.
     """
     new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
+    if SLACK > 0:
+        new_max = tl.where(new_max > running_max + SLACK, new_max, running_max)
     shift = tl.where(new_max == -INFINITY, 0.0, new_max)  # nothing visible so far
     weights = tl.exp2(scores * scale - shift[:, None])
     rescale = tl.exp2(running_max - shift)

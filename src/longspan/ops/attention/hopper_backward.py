@@ -17,71 +17,74 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from longspan.device.hopper import FLAT, OPERAND, barrier, new_barriers, opaque_zero, product_layout, signal, store_rows
+from longspan.device.hopper_sums import LINES, add_rows, finish
 from longspan.device.launch import ceil_div, launch
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import base2_lse
-from longspan.ops.attention.hopper_tiles import fetch, source_of, squash
+from longspan.ops.attention.hopper_tiles import column_tile, fetch, source_of, squash
 from longspan.ops.attention.problem import Problem
+from longspan.ops.attention.triton_backward import key_work, new_key_gradients
 from longspan.ops.attention.triton_forward import COUNTS
 from longspan.ops.attention.triton_layout import (
     band,
     band_tiles,
     cache_strides,
+    locate_program,
     locate_slot,
+    locate_task,
     reachable,
     sequence_span,
-    slot_count,
     visible,
 )
 
 TILE = gl.constexpr(64)  # queries per step, and keys per consumer
 KEYS = gl.constexpr(128)
 STAGES = gl.constexpr(3)
-BLOCK = 32  # rows per program of the two elementwise passes
-FOUR_NEIGHBOURS = gl.constexpr(
-    gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 16], [0, 32], [8, 0]],
-        lane_bases=[[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16, 0], [32, 0]],
-        block_bases=[],
-        shape=[64, 64],
-    )
-)
+BLOCK = 32  # rows per program of the preparing pass
 
 
 @gluon.jit
 def _load(
     work: gl.tuple, q: gl.tuple, grad_out: gl.tuple, statistics: gl.tensor, query_tokens: gl.tensor, ring: gl.tuple
 ) -> None:
-    sequence, first_head, group, query_start, queries, tiles = work
+    sequence, first_head, head_count, query_start, queries, tiles, entries = work
     query_tiles, upstream_tiles, shared_statistics, filled, emptied = ring
     lane = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
     step = 0
-    for head in range(first_head, first_head + group):
+    for head in range(first_head, first_head + head_count):
         for tile in range(tiles[0], tiles[3]):
-            stage, first, count = step % STAGES, query_start + tile * TILE, queries - tile * TILE
+            start, stop = column_tile(tile, entries, queries, TILE)
+            stage, first, count = step % STAGES, query_start + start, stop - start
             # 64 values of lse2, then 64 of delta. An infinite lse2 gives a missing query no weight.
             place = 2 * (gl.cast(head, gl.int64) * query_tokens + first + lane % TILE) + lane // TILE
             row_values = gl.load(statistics + place, lane % TILE < count, gl.where(lane < TILE, INFINITY, 0.0))
             mbarrier.wait(emptied.index(stage), (step // STAGES & 1) ^ 1)
-            fetch(q, sequence, head, first, count, query_tiles.index(stage), filled.index(stage))
-            fetch(grad_out, sequence, head, first, count, upstream_tiles.index(stage), filled.index(stage))
+            fetch(q, sequence, head, first, count, query_tiles.index(stage), filled.index(stage), entries is not None)
+            fetch(
+                grad_out,
+                sequence,
+                head,
+                first,
+                count,
+                upstream_tiles.index(stage),
+                filled.index(stage),
+                entries is not None,
+            )
             shared_statistics.index(stage).store(row_values)
             signal(filled.index(stage))
             step += 1
 
 
 @gluon.jit
-def _add_query_gradient(sums: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
-    """Columns go in the order that `_finish_kernel` undoes, in which a thread holds four neighbours."""
-    tile = tile.reshape(TILE, TILE // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(TILE, TILE)
-    tile = gl.convert_layout(tile, FOUR_NEIGHBOURS, assert_trivial=True)
-    rows = gl.arange(0, TILE, gl.SliceLayout(1, tile.type.layout))[:, None]
-    columns = gl.arange(0, TILE, gl.SliceLayout(0, tile.type.layout))[None, :]
-    if count >= TILE:
-        gl.atomic_add(sums + rows * stride + columns, tile, sem="relaxed")
+def _deliver(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
+    """Store a key's gradient or, where several programs have a part of it, add to its float32 sums."""
+    if base.dtype.element_ty == gl.float32:
+        line = gl.arange(0, TILE, gl.SliceLayout(1, LINES))[:, None]
+        left, right = gl.split(tile.reshape(TILE, 2, TILE).permute(0, 2, 1))
+        add_rows(base + line * stride, line < count, left)
+        add_rows(base + line * stride + TILE, line < count, right)
     else:
-        gl.atomic_add(sums + rows * stride + columns, tile, rows < count, sem="relaxed")
+        store_rows(base, stride, count, tile)
 
 
 @gluon.jit
@@ -90,12 +93,12 @@ def _consume(
     scale: gl.tensor, softcap: gl.tensor, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Works on transposed [keys, queries] tiles, and on its half of the features of q's gradient."""
-    _sequence, first_head, group, query_start, queries, tiles = work
+    _sequence, first_head, head_count, query_start, queries, tiles, entries = work
     first_key, keys, lowest, highest = mask
     key_and_value, owned_filled = owned
     query_tiles, upstream_tiles, shared_statistics, filled, emptied = ring
     shared_grads, posted = exchange
-    sums, grad_k, grad_v, heads = results
+    sums, grad_k, grad_v, heads, key_heads = results
     DIM: gl.constexpr = key_and_value.shape[2]
     dtype: gl.constexpr = key_and_value.dtype
     layout: gl.constexpr = product_layout(TILE)
@@ -107,8 +110,9 @@ def _consume(
     value_gradient = key_gradient
     mbarrier.wait(owned_filled, 0)
     step = 0
-    for head in range(first_head, first_head + group):
+    for head in range(first_head, first_head + head_count):
         for tile in range(tiles[0], tiles[3]):
+            start, stop = column_tile(tile, entries, queries, TILE)
             stage, zero = step % STAGES, opaque_zero(step)
             all_keys = key_and_value.index(zero)
             own_keys, own_values = (
@@ -129,7 +133,7 @@ def _consume(
                 weights = gl.exp2(scores * (softcap * LOG2_E) - lse2)
             if (tile < tiles[1]) | (tile >= tiles[2]) | (first_key + KEYS > keys):
                 rows = first_key + SIDE * TILE + gl.arange(0, TILE, gl.SliceLayout(1, layout))
-                shown = visible(rows, tile * TILE, queries, -highest, -lowest, gl.arange(0, TILE, by_query))
+                shown = visible(rows, start, stop, -highest, -lowest, zero + gl.arange(0, TILE, by_query))
                 weights = gl.where(shown & (rows < keys)[:, None], weights, 0.0)
             rounded = gl.convert_layout(weights.to(dtype), as_operand)
             if softcap is not None:
@@ -148,20 +152,25 @@ def _consume(
             query_sum = warpgroup_mma(both_grads.permute((1, 0)), key_half, zeros, use_acc=False, is_async=True)
             key_sum = warpgroup_mma(gl.convert_layout(grad_scores, as_operand), query_tile, key_gradient, is_async=True)
             value_gradient, query_gradient = warpgroup_mma_wait(1, [value_sum, query_sum])
-            place = ((query_start + tile * TILE) * heads + head) * DIM + SIDE * TILE
-            _add_query_gradient(sums + place, heads * DIM, queries - tile * TILE, query_gradient)
+            line = gl.arange(0, TILE, gl.SliceLayout(1, LINES))[:, None]
+            first_row = sums + (((query_start + start) * heads + head) * DIM + SIDE * TILE)
+            if stop - start >= TILE:  # masked atomics cost a branch each
+                add_rows(first_row + line * (heads * DIM), None, query_gradient)
+            else:
+                add_rows(first_row + line * (heads * DIM), line < stop - start, query_gradient)
             key_gradient = warpgroup_mma_wait(0, [key_sum])
             signal(emptied.index(stage))
             step += 1
 
-    stride, count = heads // group * DIM, keys - first_key - SIDE * TILE
-    store_rows(grad_k + SIDE * TILE * stride, stride, count, key_gradient * scale)
-    store_rows(grad_v + SIDE * TILE * stride, stride, count, value_gradient)
+    stride, count = key_heads * DIM, keys - first_key - SIDE * TILE
+    _deliver(grad_k + SIDE * TILE * stride, stride, count, key_gradient * scale)
+    _deliver(grad_v + SIDE * TILE * stride, stride, count, value_gradient)
 
 
 @gluon.jit(do_not_specialize=COUNTS)
 def _backward_kernel(
-    sums: gl.tensor, grad_k: gl.tensor, grad_v: gl.tensor, statistics: gl.tensor, slots: gl.tensor,
+    sums: gl.tensor, grad_k: gl.tensor, grad_v: gl.tensor, statistics: gl.tensor,
+    slots: gl.tensor, tasks: gl.tensor, entries: gl.tensor,
     grad_descriptor: gl.tensor, grad_base: gl.tensor, grad_strides: gl.tuple,
     q_descriptor: gl.tensor, q_base: gl.tensor, q_strides: gl.tuple,
     k_descriptor: gl.tensor, k_base: gl.tensor, k_strides: gl.tuple,
@@ -170,20 +179,27 @@ def _backward_kernel(
     sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor, heads: gl.tensor, group: gl.tensor,
     scale: gl.tensor, softcap: gl.tensor, left: gl.tensor, right: gl.tensor, PADDED: gl.constexpr, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    key_head, slot = gl.program_id(0) // slots, gl.program_id(0) % slots
+    head_count = group * 0 + 1 if grad_k.dtype.element_ty == gl.float32 else group
+    part, slot = locate_program(tasks, slots, heads // head_count, False)
+    first_head, key_head = part * head_count, part * head_count // group
     if PADDED:
         sequence, first = slot % sequences, slot // sequences * KEYS
     else:
         sequence, first = locate_slot(key_bounds, sequences, slot, KEYS)
     key_start, keys = sequence_span(key_bounds, sequence, sequences, key_tokens, PADDED)
-    if first >= keys:
-        return
     query_start, queries = sequence_span(query_offsets, sequence, sequences, query_tokens, False)
     queries = reachable(queries, sequence, sequences)
     lowest, highest = band(queries, keys, left, right)
-    tiles = band_tiles(first, keys, queries, -highest, -lowest, KEYS, TILE)
+    if tasks is None:
+        tiles = band_tiles(first, keys, queries, -highest, -lowest, KEYS, TILE)
+    else:
+        first, keys, listed = locate_task(tasks, slot, KEYS)
+        tiles = (2 * listed[0], 2 * listed[1], 2 * listed[2], 2 * listed[3])  # two steps to an entry
 
-    dtype: gl.constexpr = grad_k.dtype.element_ty
+    if first >= keys:
+        return
+
+    dtype: gl.constexpr = k_base.dtype.element_ty
     owned = (gl.allocate_shared_memory(dtype, [2, KEYS, DIM], OPERAND), new_barriers(1, 2).index(0))
     ring = (
         gl.allocate_shared_memory(dtype, [STAGES, TILE, DIM], OPERAND),
@@ -195,30 +211,15 @@ def _backward_kernel(
     exchange = (gl.allocate_shared_memory(dtype, [2, KEYS, TILE], OPERAND), new_barriers(2, 2))
     fence_async_shared()
     barrier()
-    fetch(
-        (k_descriptor, k_base, k_strides),
-        sequence,
-        key_head,
-        key_start + first,
-        keys - first,
-        owned[0].index(0),
-        owned[1],
-    )
-    fetch(
-        (v_descriptor, v_base, v_strides),
-        sequence,
-        key_head,
-        key_start + first,
-        keys - first,
-        owned[0].index(1),
-        owned[1],
-    )
+    k, v = (k_descriptor, k_base, k_strides), (v_descriptor, v_base, v_strides)
+    fetch(k, sequence, key_head, key_start + first, keys - first, owned[0].index(0), owned[1], False)
+    fetch(v, sequence, key_head, key_start + first, keys - first, owned[0].index(1), owned[1], False)
 
     if PADDED:
         key_start += sequence.to(gl.int64) * key_tokens
     place = ((key_start + first) * (heads // group) + key_head) * DIM
-    work = (sequence, key_head * group, group, query_start, queries, tiles)
-    mask, results = (first, keys, lowest, highest), (sums, grad_k + place, grad_v + place, heads)
+    work = (sequence, first_head, head_count, query_start, queries, tiles, entries)
+    mask, results = (first, keys, lowest, highest), (sums, grad_k + place, grad_v + place, heads, heads // group)
     q, grad_out = (q_descriptor, q_base, q_strides), (grad_descriptor, grad_base, grad_strides)
     gl.warp_specialize(
         [
@@ -253,16 +254,6 @@ def _prepare_kernel(
     tl.store(sums + row[:, None] * DIM + feature, 0.0, present[:, None])
 
 
-@triton.jit(do_not_specialize=["runs"])
-def _finish_kernel(grad_q: tl.tensor, sums: tl.tensor, runs: tl.tensor, scale: tl.tensor, RUNS: tl.constexpr) -> None:
-    """Scale and round the sums, and put each run of 16 features back in order."""
-    run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
-    place = run * 16 + tl.arange(0, 16)[None, :]
-    values = tl.load(sums + place, run < runs) * scale
-    values = values.reshape(RUNS, 4, 2, 2).permute(0, 2, 1, 3).reshape(RUNS, 16)
-    tl.store(grad_q + place, values.to(grad_q.dtype.element_ty), run < runs)
-
-
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -277,20 +268,18 @@ def backward(
         upstream[1], cache_strides(upstream[1]), tokens, heads, dim, BLOCK,
     )  # fmt: skip
 
-    if problem.padded:  # no program visits the slots outside a span
-        grad_k, grad_v = k.new_zeros(k.shape), v.new_zeros(v.shape)
-        slots = k.shape[0] * ceil_div(k.shape[1], KEYS.value)
-    else:
-        grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
-        slots = slot_count(problem.key_bounds, k.shape[0], KEYS.value)
+    # A plan may have keys that every query sees. A program for each query head keeps those from finishing last.
+    by_head = problem.by_key is not None and heads > k.shape[-2]
+    grad_k, grad_v = (lse.new_zeros(k.shape), lse.new_zeros(v.shape)) if by_head else new_key_gradients(problem)
+    slots, *schedule = key_work(problem, KEYS.value)
     launch(
-        _backward_kernel, slots * k.shape[-2], q.device, sums, grad_k, grad_v, statistics, slots,
+        _backward_kernel, slots * (heads if by_head else k.shape[-2]), q.device, sums, grad_k, grad_v, statistics, slots, *schedule,
         *upstream, *source_of(q, TILE.value), *source_of(k, KEYS.value), *source_of(v, KEYS.value),
         problem.query_offsets, problem.key_bounds,
         problem.sequences, tokens, k.shape[-3], heads, heads // k.shape[-2],
         problem.scale, problem.softcap or None, problem.left, problem.right, problem.padded, dim, num_warps=4,
     )  # fmt: skip
 
-    grad_q, runs = q.new_empty(q.shape), sums.numel() // 16
-    launch(_finish_kernel, ceil_div(runs, 8 * BLOCK), q.device, grad_q, sums, runs, problem.scale, 8 * BLOCK)
-    return grad_q, grad_k, grad_v, statistics[..., 1].T
+    if by_head:
+        grad_k, grad_v = finish(grad_k, k.dtype), finish(grad_v, v.dtype)
+    return finish(sums, q.dtype, problem.scale), grad_k, grad_v, statistics[..., 1].T

@@ -7,9 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from longspan.device.hopper import OPERAND, aligned, copies_landed, copy_layout, copy_rows, tma_load
+from longspan.device.hopper import OPERAND, aligned, copies_landed, copy_layout, copy_rows, opaque_zero, tma_load
 from longspan.device.maths import tanh
-from longspan.ops.attention.triton_layout import cache_strides
+from longspan.ops.attention.triton_layout import cache_strides, tile_span
 
 
 def source_of(tensor: Tensor, tile_rows: int) -> tuple[TensorDescriptor, Tensor, tuple[int, ...]]:
@@ -34,24 +34,34 @@ def column_span(tensor: Tensor) -> int:
 @gluon.jit
 def fetch(
     source: gl.tuple, sequence: gl.tensor, head: gl.tensor, first: gl.tensor, count: gl.tensor,
-    target: gl.shared_memory_descriptor, filled: gl.shared_memory_descriptor,
+    target: gl.shared_memory_descriptor, filled: gl.shared_memory_descriptor, FINITE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `target` from token `first`, with zeros after `count` rows, and arrive once on `filled`.
 
     TMA would bring the next sequence's values, whose NaN survives a weight of zero. A tile that crosses
-    the end is therefore copied by the threads.
+    the end is therefore copied by the threads, unless the values are FINITE, as under a plan.
     """
     descriptor, base, strides = source
     ROWS: gl.constexpr = target.shape[0]
     column = (sequence * strides[0] + head * strides[2]).to(gl.int32)
-    if count >= ROWS:
+    if FINITE or count >= ROWS:
         mbarrier.expect(filled, descriptor.block_type.nbytes)
         tma_load(descriptor, [first.to(gl.int32), column], filled, target)
     else:
-        row = gl.arange(0, ROWS, gl.SliceLayout(1, copy_layout(4)))
+        row = opaque_zero(count + ROWS * 4) + gl.arange(0, ROWS, gl.SliceLayout(1, copy_layout(4)))
         copy_rows(target, base + column + (first.to(gl.int64) + row) * strides[1], row < count)
         copies_landed()
         mbarrier.arrive(filled)
+
+
+@gluon.jit
+def column_tile(tile: gl.tensor, entries: gl.tensor, columns: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """A tile's first column, and the column that it must stop before. Under a plan, tiles cut up its entries."""
+    if entries is None:
+        start, stop = tile * TILE, columns
+    else:
+        start, stop = tile_span((0, 0, 0, 0), entries, tile, columns, False, TILE)
+    return start, stop
 
 
 @gluon.jit

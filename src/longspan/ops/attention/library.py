@@ -21,7 +21,7 @@ from longspan.ops.attention.plan import Schedule
 from longspan.ops.attention.problem import Problem
 
 DECODING_QUERIES, DECODING_KEYS = 16, 512  # a sequence, on average: the most queries and the fewest keys
-HOPPER_FORWARD_DIMS = (64, 128)  # the head dims at which backend=None takes the Hopper forward
+NARROW_WINDOW = 512  # keys; below it the portable forward is faster, as several programs share a processor
 TENSORS = 10  # the op's leading arguments
 
 
@@ -45,7 +45,7 @@ def _hopper_obstacle(q: Tensor, v: Tensor, scale: float) -> str | None:
 
 
 def _hopper_forward_wanted(problem: Problem) -> bool:
-    return problem.backend == "hopper" or problem.q.shape[-1] in HOPPER_FORWARD_DIMS
+    return problem.backend == "hopper" or problem.left + problem.right >= NARROW_WINDOW
 
 
 def _is_decoding(problem: Problem) -> bool:

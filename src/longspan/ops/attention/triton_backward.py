@@ -178,7 +178,7 @@ def _key_gradient_kernel(
     store_tile(grad_v + place * VALUE_DIM, key_heads * VALUE_DIM, first, keys, value_gradient, VALUE_DIM)
 
 
-def _key_work(problem: Problem, tile: int) -> tuple[int, Tensor | None, Tensor | None]:
+def key_work(problem: Problem, tile: int) -> tuple[int, Tensor | None, Tensor | None]:
     """The slots, tasks and entries of the kernel that owns tiles of keys."""
     if problem.by_key is not None:
         return planned_slots(problem.by_key, tile), *problem.by_key
@@ -187,11 +187,19 @@ def _key_work(problem: Problem, tile: int) -> tuple[int, Tensor | None, Tensor |
     return slot_count(problem.key_bounds, problem.k.shape[0], tile), None, None
 
 
+def new_key_gradients(problem: Problem) -> tuple[Tensor, Tensor]:
+    """Room for the gradients of k and v. No program visits a padded cache's slots outside its span."""
+    k, v = problem.k, problem.v
+    return (
+        (k.new_zeros(k.shape), v.new_zeros(v.shape)) if problem.padded else (k.new_empty(k.shape), v.new_empty(v.shape))
+    )
+
+
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gradients of q, k and v, and each row's `delta = sum(out * grad_out) - grad_lse`."""
-    q, k, v = problem.q, problem.k, problem.v
+    q, k = problem.q, problem.k
     tokens, heads, _ = q.shape
     config = config_of(problem)
     statistics = lse.new_empty(heads, tokens, 2)
@@ -204,11 +212,8 @@ def backward(
         grad_q, out.contiguous(), lse.contiguous(), grad_lse.contiguous(), *shared, slots, *schedule,
     )  # fmt: skip
 
-    if problem.padded:  # no program visits the slots outside a span
-        grad_k, grad_v = k.new_zeros(k.shape), v.new_zeros(v.shape)
-    else:
-        grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
-    slots, *schedule = _key_work(problem, config.key_gradient.keys)
+    grad_k, grad_v = new_key_gradients(problem)
+    slots, *schedule = key_work(problem, config.key_gradient.keys)
     launch_on(
         _key_gradient_kernel, slots * k.shape[-2], problem, config.key_gradient,
         grad_k, grad_v, *shared, slots, *schedule,

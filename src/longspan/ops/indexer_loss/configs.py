@@ -7,7 +7,6 @@ from longspan.core.tables import look_up
 WORKSPACE_BYTES = 208 * 2**20  # the dense stage's chunk; the rest of 256 MiB is for copies of a panel's keys
 PANEL = 16_384  # the most keys in a chunk
 ALIGNMENT = 256  # chunks hold whole tiles
-RESIDENT_DIM = 576  # the widest query that may stay in shared memory
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,6 @@ class Tiles:
 class TargetConfig:
     sparse: Tiles
     dense: Tiles
-    resident: Tiles | None = None  # sparse, where all of a query's heads fit in shared memory
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ PORTABLE_TARGET = {
     4: TargetConfig(Tiles(32, 64, 4, 2, step=16), Tiles(32, 64, 4, 2, step=16)),
 }
 TUNED_TARGET = {
-    ("sm_90", 2): TargetConfig(Tiles(128, 128, 4, 3), Tiles(128, 128, 4, 3), Tiles(64, 64, 4, 3)),
+    ("sm_90", 2): TargetConfig(Tiles(64, 256, 4, 4, step=32), Tiles(256, 128, 8, 4)),
 }
 
 # Keyed by the indexer's (bytes per element, largest head dim).
@@ -60,9 +58,9 @@ TUNED = {
     "sm_90": {
         (2, 128): Config(
             sparse_scores=Tiles(64, 64, 4, 3),
-            sparse_gradient=Tiles(64, 64, 4, 3),
+            sparse_gradient=Tiles(64, 64, 4, 1),
             dense_scores=Tiles(64, 128, 4, 3),
-            query_gradient=Tiles(128, 64, 8, 3),
+            query_gradient=Tiles(64, 64, 4, 3),
             key_gradient=Tiles(64, 64, 4, 3),
         ),
     },

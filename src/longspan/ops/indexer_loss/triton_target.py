@@ -24,12 +24,9 @@ def _target_kernel(
     rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor, splits: tl.tensor,
     lse: tl.tensor, sink: tl.tensor, target: tl.tensor, target_stride: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, QUERIES: tl.constexpr, HEAD_TILE: tl.constexpr, KEYS: tl.constexpr,
-    STEP: tl.constexpr, TAIL: tl.constexpr, RESIDENT: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `target` from `lse`, or with no `target`, writes `lse`.
-
-    A RESIDENT query is loaded once, as STEP + TAIL features. Otherwise it streams past with the keys.
-    """
+    """Writes `target` from `lse`, or with no `target`, writes `lse`."""
     first_row = ((tl.cdiv(rows, QUERIES) - 1 - tl.program_id(0) // splits) * QUERIES).to(tl.int64)
     column = tl.arange(0, QUERIES * HEAD_TILE)
     row = first_row + column // HEAD_TILE
@@ -44,15 +41,9 @@ def _target_kernel(
         head = (first_head + column % HEAD_TILE).to(tl.int64)
         live = (row < rows) & (head < HEADS)
         query_rows = q + row * q_strides[0] + head * q_strides[1]
-        if RESIDENT:
-            query = load_rows(query_rows, live, q_strides[2], 0, DIM, STEP)
-            if TAIL > 0:
-                query_tail = load_rows(query_rows, live, q_strides[2], STEP, DIM, TAIL)
         if target is None:
             running_max = tl.full(column.shape, -INFINITY, tl.float32)
             running_sum = tl.zeros(column.shape, tl.float32)
-        elif RESIDENT:
-            shift = base2_lse(tl.load(lse + row * HEADS + head, live, INFINITY))
 
         for tile in range(first_tile, tl.cdiv(end, KEYS), splits):
             slot = tile * KEYS + tl.arange(0, KEYS)
@@ -62,14 +53,9 @@ def _target_kernel(
                 ids, present = slot.to(tl.int64), slot < end
             key_rows = kv + ids * kv_strides[0]
             dots = tl.zeros((KEYS, QUERIES * HEAD_TILE), tl.float32)
-            if RESIDENT:
-                dots = dot(load_rows(key_rows, present, kv_strides[2], 0, DIM, STEP), query.T, dots)
-                if TAIL > 0:
-                    dots = dot(load_rows(key_rows, present, kv_strides[2], STEP, DIM, TAIL), query_tail.T, dots)
-            else:
-                for first in range(0, DIM, STEP):
-                    key_part = load_rows(key_rows, present, kv_strides[2], first, DIM, STEP)
-                    dots = dot(key_part, load_rows(query_rows, live, q_strides[2], first, DIM, STEP).T, dots)
+            for first in range(0, DIM, STEP):
+                key_part = load_rows(key_rows, present, kv_strides[2], first, DIM, STEP)
+                dots = dot(key_part, load_rows(query_rows, live, q_strides[2], first, DIM, STEP).T, dots)
 
             logits = dots * (scale * LOG2_E)
             if target is None:
@@ -80,8 +66,8 @@ def _target_kernel(
                 logits = tl.where(visible, logits, -INFINITY).T
                 _, _, running_max, running_sum = advance_softmax(logits, 1.0, running_max, running_sum)
             else:
-                if not RESIDENT:  # loaded afresh, so that it takes no registers during the products
-                    shift = base2_lse(tl.load(lse + row * HEADS + head, live, INFINITY))
+                # Loaded afresh, so that it takes no registers during the products.
+                shift = base2_lse(tl.load(lse + row * HEADS + head, live, INFINITY))
                 sums = tl.sum(tl.exp2(logits - shift[None, :]).reshape(KEYS, QUERIES, HEAD_TILE), 2)
                 out_row = first_row + tl.arange(0, QUERIES)[None, :]
                 places, stored = target + out_row * target_stride + slot[:, None], present[:, None] & (out_row < rows)
@@ -101,10 +87,6 @@ def _run(problem: Problem, lse: Tensor, sink: Tensor | None, target: Tensor | No
     rows, heads, dim = q.shape
     config = configs.target_config_for(target_of(q.device).architecture, q.element_size())
     tiles = config.dense if indices is None else config.sparse
-    step, tail, resident = min(tiles.step, padded(dim)), 0, False
-    if indices is not None and config.resident and heads <= config.resident.rows and dim <= configs.RESIDENT_DIM:
-        tiles, step, resident = config.resident, min(padded(dim), padded(configs.RESIDENT_DIM) // 2), True
-        tail = padded(dim - step) if dim > step else 0
     head_tile = min(padded(heads, 1 if indices is None else 16), tiles.rows)
     queries = tiles.rows // head_tile if indices is None else 1
     keys = tiles.keys if target is not None else min(tiles.keys, 64)  # the running statistics need registers
@@ -115,7 +97,7 @@ def _run(problem: Problem, lse: Tensor, sink: Tensor | None, target: Tensor | No
         indices, *((None, 0) if indices is None else (indices.stride(), indices.shape[2])),
         problem.starts, problem.ends, rows, first_key, len(kv), splits,
         lse, sink, target, 0 if target is None else target.stride(0),
-        heads, dim, queries, head_tile, keys, step, tail, resident, **tiles.options,
+        heads, dim, queries, head_tile, keys, min(tiles.step, padded(dim)), **tiles.options,
     )  # fmt: skip
 
 

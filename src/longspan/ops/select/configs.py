@@ -34,8 +34,8 @@ PORTABLE = {
 }
 TUNED = {
     "sm_90": {
-        (1, 128): Config(Tiles(64, 128, 4, 2, registers=168), Tiles(1, 128, 4, 3, 4), descriptors=True),
-        (2, 128): Config(Tiles(64, 128, 4, 2, registers=168), Tiles(1, 128, 4, 3, 4), descriptors=True),
+        (1, 128): Config(Tiles(64, 128, 4, 3, registers=168), Tiles(1, 64, 4, 3, 4), descriptors=True),
+        (2, 128): Config(Tiles(64, 128, 4, 3), Tiles(1, 64, 4, 3, 4), descriptors=True),
     },
     "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(1, 1024, 4, 1)) for size in (1, 2, 4)},
 }

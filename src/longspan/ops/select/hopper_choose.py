@@ -26,6 +26,14 @@ def _lanes(SIZE: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _count(flags: gl.tensor) -> gl.tensor:
+    """Floats within a thread, where their adds have a pipe to themselves; then integers, which a warp sums at once."""
+    WARPS: gl.constexpr = gl.num_warps()
+    ones = gl.where(flags, 1.0, 0.0).reshape(WARPS, flags.shape[0] // WARPS // 128, 32, 4)
+    return gl.sum(gl.sum(gl.sum(gl.sum(ones, 1), 2).to(gl.int32), 1), 0)
+
+
+@gluon.jit
 def _add(left: gl.tensor, right: gl.tensor) -> gl.tensor:
     return left + right
 
@@ -37,14 +45,24 @@ def _before(counts: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _places(flags: gl.tensor) -> gl.tensor:
+    """A warp's stretch is rows of 128 flags. The counts of up to four rows cross the lanes as bytes of one word."""
     WARPS: gl.constexpr = gl.num_warps()
-    layout: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 1, 32], [WARPS, 1, 1], [2, 1, 0])
-    counts = gl.convert_layout(flags.to(gl.int32).reshape(WARPS, flags.shape[0] // WARPS // 128, 128), layout)
+    ROWS: gl.constexpr = flags.shape[0] // WARPS // 128
+    BYTES: gl.constexpr = 4 if ROWS > 4 else ROWS
+    WORDS: gl.constexpr = ROWS // BYTES
+    layout: gl.constexpr = gl.BlockedLayout([1, 1, 1, 4], [1, 1, 1, 32], [WARPS, 1, 1, 1], [3, 2, 1, 0])
     totals: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 1, 32], [WARPS, 1, 1], [2, 1, 0])
-    rows = gl.convert_layout(gl.sum(counts, 2, keep_dims=True), totals)
+    byte = gl.arange(0, BYTES, gl.SliceLayout(0, gl.SliceLayout(0, gl.SliceLayout(3, layout))))
+    shift = (byte * 8)[None, :][None, :, :][:, :, :, None]
+    counts = gl.convert_layout(flags.to(gl.uint32).reshape(WARPS, WORDS, BYTES, 128), layout)
+    packed = gl.sum(counts << shift, 2, keep_dims=True)
+    within_row = _before(packed, 3) >> shift & 255
+
+    rows = (gl.sum(packed, 3, keep_dims=True) >> shift & 255).reshape(WARPS, ROWS, 1)
+    rows = gl.convert_layout(rows, totals)
     earlier = _before(rows, 1) + _before(gl.sum(rows, 1, keep_dims=True), 0)
-    places = _before(counts, 2) + gl.convert_layout(earlier, layout)
-    return gl.convert_layout(places.reshape(flags.shape[0]), flags.type.layout)
+    places = within_row + gl.convert_layout(earlier.reshape(WARPS, WORDS, BYTES, 1), layout)
+    return gl.convert_layout(places.reshape(flags.shape[0]).to(gl.int32), flags.type.layout)
 
 
 @gluon.jit(do_not_specialize=COUNTS)
@@ -55,9 +73,10 @@ def choose_kernel(
 ) -> None:  # fmt: skip
     choose_row(
         workspace, row_step, panel_step, panel_start, first, starts, ends, range_strides, keys, topk,
-        ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places,
+        ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count,
     )  # fmt: skip
 
 
-def launch_options(width: int) -> dict[str, int]:
-    return {"num_warps": width // 256, "maxnreg": 128}
+def launch_options(width: int, decoding: bool) -> dict[str, int]:
+    """A lone row waits mostly for its own instructions to arrive, so it takes many warps and short code."""
+    return {"num_warps": 16 if decoding else width // 256, "maxnreg": 128}

@@ -4,9 +4,9 @@ Keys are ranked by (score down, id up). A row too long to hold is first narrowed
 the best maxima, ranked alike. Those hold every winner: a winner's group is outranked only by groups
 with a better key, and there are fewer than k of those. So no buffer's need depends on the scores.
 
-NaN marks an absent candidate, and fails every comparison. The steps take two functions from their
+NaN marks an absent candidate, and fails every comparison. The steps take three functions from their
 kernel, so that the Hopper kernel can lay out the same steps its own way: `LANES(size, run)` is
-`arange(size)`, and `PLACES(flags)` counts the flags before each lane.
+`arange(size)`, `COUNT(flags)` counts flags, and `PLACES(flags)` counts those before each lane.
 """
 
 import triton
@@ -15,7 +15,7 @@ import triton.language as tl
 from longspan.device.maths import INFINITY
 from longspan.ops.select.triton_score import COUNTS, GROUP, WORDS, mark_absent, needs_groups, row_range, within_panel
 
-INTERPOLATIONS = tl.constexpr(12)  # smooth scores need about 8; bisection then ends within 32 more
+INTERPOLATIONS = tl.constexpr(16)  # smooth scores need about 8; bisection then ends within 32 more
 
 
 @triton.jit
@@ -31,44 +31,53 @@ def _to_float(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _winners(values: tl.tensor, present: tl.tensor, topk: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+def _winners(
+    values: tl.tensor, present: tl.tensor, topk: tl.tensor, PLACES: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
     """Flags the best `topk` of the `present` values that are not NaN; earlier ones win ties."""
     # Narrow [low, high) until exactly topk values reach low, or it holds a single float.
     low, high = _to_rank(tl.min(values, 0)), _to_rank(tl.max(values, 0)) + 1
-    wanted, reach_low, reach_high, steps = topk.to(tl.float32), present.to(tl.float32), 0.0, 0
-    while (reach_low > wanted) & (low + 1 < high):
-        guess = _to_float(low) + (_to_float(high) - _to_float(low)) * ((reach_low - wanted) / (reach_low - reach_high))
+    reach_low, reach_high, steps = present, 0, 0
+    stalled = topk < 0
+    while (reach_low > topk) & (low + 1 < high):
+        share = (reach_low - topk).to(tl.float32) / (reach_low - reach_high).to(tl.float32)
+        guess = _to_float(low) + (_to_float(high) - _to_float(low)) * share
         middle = (low >> 1) + (high >> 1)
-        pivot = tl.where((guess == guess) & (steps < INTERPOLATIONS), _to_rank(guess), middle)
+        pivot = tl.where((guess == guess) & ~stalled & (steps < INTERPOLATIONS), _to_rank(guess), middle)
+        # Ties are most often at the very bottom, among zeros or -inf.
+        pivot = tl.where((reach_low == present) & (steps == 3), low, pivot)
         pivot = tl.minimum(tl.maximum(pivot, low + 1), high - 1)
-        reach = tl.sum(tl.where(values >= _to_float(pivot), 1.0, 0.0), 0)  # float adds have their own pipe
-        enough = reach >= wanted
+        reach = COUNT(values >= _to_float(pivot))
+        enough = reach >= topk
+        stalled = ((reach == reach_low) | (reach == reach_high)) & (reach_low - reach_high > 64)  # beside an outlier
         low, reach_low = tl.where(enough, pivot, low), tl.where(enough, reach, reach_low)
         high, reach_high = tl.where(enough, high, pivot), tl.where(enough, reach_high, reach)
         steps += 1
 
     threshold = _to_float(low)
-    if reach_low > wanted:
+    if reach_low > topk:
         tied = values == threshold
-        values = mark_absent(values, ~tied | (PLACES(tied) < (wanted - reach_high).to(tl.int32)))
+        values = mark_absent(values, ~tied | (PLACES(tied) < topk - reach_high))
     return values >= threshold
 
 
 @triton.jit
-def _choose_in_run(run: tl.tuple, SIZE: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr) -> None:
+def _choose_in_run(
+    run: tl.tuple, SIZE: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr
+) -> None:
     """List the positions, plus `bias`, of the best of `source[low:high]`."""
     source, low, high, topk, winners, bias = run
     base = low // GROUP * GROUP
     lane = LANES(SIZE, 4)
     values = tl.load(source + base + lane, lane < tl.cdiv(high - base, GROUP) * GROUP, float("nan"))
-    flags = _winners(values, high - low, topk, PLACES)
+    flags = _winners(values, high - low, topk, PLACES, COUNT)
     tl.store(winners + PLACES(flags), lane + (base + bias), flags)
 
 
 @triton.jit
 def _choose_in_groups(
     scores: tl.tensor, topk: tl.tensor, winners: tl.tensor, bias: tl.tensor,
-    LIST: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr,
+    LIST: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Replace a list of `topk` groups by the best keys in them. A thread reads half a group at a time."""
     half = LANES(2 * LIST, 1)
@@ -79,7 +88,7 @@ def _choose_in_groups(
     values = tl.load(scores + position, position >= 0, float("nan"))
     tl.debug_barrier()  # every thread has read the list before any overwrites it
     # A few of these lanes may be absent. The count only guides the search, as at least topk are present.
-    flags = _winners(values, topk * GROUP, topk, PLACES)
+    flags = _winners(values, topk * GROUP, topk, PLACES, COUNT)
     tl.store(winners + PLACES(flags), position + bias, flags)
 
 
@@ -87,7 +96,7 @@ def _choose_in_groups(
 def _merge(
     ids: tl.tensor, kept_scores: tl.tensor, kept: tl.tensor,
     winners: tl.tensor, scores_by_id: tl.tensor, found: tl.tensor, topk: tl.tensor,
-    LIST: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr,
+    LIST: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fold a panel's `found` winners into the `kept` ones of earlier panels, whose ids are lower."""
     lane = LANES(2 * LIST, 4)
@@ -95,7 +104,7 @@ def _merge(
     key = tl.load(tl.where(old, ids + lane, winners + (lane - LIST)), old | new, 0)
     values = tl.load(tl.where(old, kept_scores + lane, scores_by_id + key), old | new, float("nan"))
     tl.debug_barrier()  # every thread has read the kept ones before any overwrites them
-    flags = _winners(values, kept + found, topk, PLACES)
+    flags = _winners(values, kept + found, topk, PLACES, COUNT)
     places = PLACES(flags)
     tl.store(ids + places, key, flags)
     tl.store(kept_scores + places, values, flags)
@@ -106,7 +115,8 @@ def choose_row(
     workspace: tl.tensor, row_step: tl.tensor, panel_step: tl.tensor, panel_start: tl.tensor, first: tl.tensor,
     starts: tl.tensor, ends: tl.tensor, range_strides: tl.tuple, keys: tl.tensor, topk: tl.tensor,
     ids: tl.tensor, id_scores: tl.tensor,
-    LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr,
+    LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr,
+    LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
     local = tl.num_programs(0) - 1 - tl.program_id(0)  # under causal ranges, the longest rows first
     row = (first + local).to(tl.int64)
@@ -136,21 +146,21 @@ def choose_row(
         run = (source, run_low, run_high, topk, winners, bias)
         span = run_high - run_low // GROUP * GROUP
         if span <= 2 * LIST:
-            _choose_in_run(run, 2 * LIST, LANES, PLACES)
+            _choose_in_run(run, 2 * LIST, LANES, PLACES, COUNT)
         elif span <= 4 * LIST:
-            _choose_in_run(run, 4 * LIST, LANES, PLACES)
+            _choose_in_run(run, 4 * LIST, LANES, PLACES, COUNT)
         else:
-            _choose_in_run(run, GROUP * LIST, LANES, PLACES)
+            _choose_in_run(run, GROUP * LIST, LANES, PLACES, COUNT)
         tl.debug_barrier()  # the list is complete before other threads read it
         if GROUPED and grouped:
-            _choose_in_groups(scores, topk, winners, panel_start, LIST, LANES, PLACES)
+            _choose_in_groups(scores, topk, winners, panel_start, LIST, LANES, PLACES, COUNT)
             tl.debug_barrier()
 
         if MERGED:
             kept_scores = scores + panel + panel // GROUP + LIST
             kept = tl.minimum(tl.maximum(panel_start - start, 0), topk)
             found = tl.minimum(high - low, topk)
-            _merge(ids, kept_scores, kept, winners, scores - panel_start, found, topk, LIST, LANES, PLACES)
+            _merge(ids, kept_scores, kept, winners, scores - panel_start, found, topk, LIST, LANES, PLACES, COUNT)
             tl.debug_barrier()
         if id_scores is not None:
             if MERGED:
@@ -166,6 +176,11 @@ def _lanes(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _count(flags: tl.tensor) -> tl.tensor:
+    return tl.sum(flags.to(tl.int32))
+
+
+@triton.jit
 def _places(flags: tl.tensor) -> tl.tensor:
     return tl.cumsum(flags.to(tl.int32)) - flags.to(tl.int32)
 
@@ -178,9 +193,9 @@ def choose_kernel(
 ) -> None:  # fmt: skip
     choose_row(
         workspace, row_step, panel_step, panel_start, first, starts, ends, range_strides, keys, topk,
-        ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places,
+        ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count,
     )  # fmt: skip
 
 
-def launch_options(width: int) -> dict[str, int]:
+def launch_options(width: int, decoding: bool) -> dict[str, int]:
     return {"num_warps": width // 128}

@@ -53,6 +53,17 @@ def within_panel(key: tl.tensor, panel_start: tl.tensor, panel: tl.tensor) -> tl
 
 
 @triton.jit
+def _panel_range(
+    ranges: tl.tuple, row: tl.tensor, panel_start: tl.tensor, panel: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The row's keys within the panel, and whether they need scores."""
+    starts, ends, strides, keys, topk, score_all = ranges
+    start, end = row_range(starts, ends, strides, row, keys)
+    low, high = within_panel(start, panel_start, panel), within_panel(end, panel_start, panel)
+    return low, high, (high > low) & ((end - start > topk) | (score_all != 0))
+
+
+@triton.jit
 def needs_groups(low: tl.tensor, high: tl.tensor, LIST: tl.constexpr) -> tl.tensor:
     """Whether keys `low..high` are more than a program can hold at once."""
     return high - low // GROUP * GROUP > GROUP * LIST
@@ -105,10 +116,9 @@ def _score_kernel(
     local = tile_first + tl.arange(0, QUERIES)
     row = first + tl.minimum(local, rows - 1)
     panel = panel_step * WORDS
-    start, end = row_range(starts, ends, range_strides, row, keys)
-    low, high = within_panel(start, panel_start, panel), within_panel(end, panel_start, panel)
-    wanted = (high > low) & ((end - start > topk) | (score_all != 0))
+    low, high, wanted = _panel_range((starts, ends, range_strides, keys, topk, score_all), row, panel_start, panel)
     first_tile, end_tile = _tile_range(tl.min(tl.where(wanted, low, panel)), tl.max(tl.where(wanted, high, 0)), KEYS)
+    shared_low, shared_high = tl.max(low), tl.min(high)  # keys that every row has
     grouped = tl.max(needs_groups(low, high, LIST).to(tl.int32)) > 0
 
     row_words = workspace + local.to(tl.int64)[:, None] * row_step * WORDS
@@ -136,7 +146,10 @@ def _score_kernel(
         if k_scale is not None:
             scores *= _key_factors(k_scale, k_scale_stride, first_key, keys, KEYS)[None, :]
         column = tile * KEYS + tl.arange(0, KEYS)[None, :]
-        scores = _ranked(scores, column, low[:, None], high[:, None])
+        if (tile * KEYS >= shared_low) & ((tile + 1) * KEYS <= shared_high):
+            scores = tl.where(scores == scores, scores, -INFINITY)
+        else:
+            scores = _ranked(scores, column, low[:, None], high[:, None])
         tl.store(row_words + column, scores, local[:, None] < rows)
         if grouped:
             group = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)[None, :]
@@ -159,9 +172,8 @@ def _decode_kernel(
     local = tl.program_id(0) % rows
     row = (first + local).to(tl.int64)
     panel = panel_step * WORDS
-    start, end = row_range(starts, ends, range_strides, row, keys)
-    low, high = within_panel(start, panel_start, panel), within_panel(end, panel_start, panel)
-    if (high == low) | ((end - start <= topk) & (score_all == 0)):
+    low, high, wanted = _panel_range((starts, ends, range_strides, keys, topk, score_all), row, panel_start, panel)
+    if not wanted:
         return
     grouped = needs_groups(low, high, LIST)
 
@@ -186,10 +198,16 @@ def _decode_kernel(
         tl.store(row_words + panel + group, tl.max(scores.reshape(KEYS // GROUP, GROUP), 1), grouped)
 
 
-def _suits_descriptor(tensor: Tensor) -> bool:
+def _is_aligned(tensor: Tensor) -> bool:
     *outer, inner = tensor.stride()
     steps = [stride * tensor.element_size() for stride in outer]
     return inner == 1 and tensor.data_ptr() % 16 == 0 and all(step > 0 and step % 16 == 0 for step in steps)
+
+
+def _suits_descriptors(problem: Problem) -> bool:
+    """Whether TMA can read a head of the queries, and the keys, as whole tiles."""
+    q, k = problem.q, problem.k
+    return q.stride(1) == q.shape[2] == padded(q.shape[2], 32) and _is_aligned(q) and _is_aligned(k)
 
 
 class Scorer:
@@ -204,7 +222,7 @@ class Scorer:
         if tiles.queries == 1:
             kernel, own = _decode_kernel, [padded(heads)]
         else:
-            descriptors = descriptors and q.stride(1) == dim == width and _suits_descriptor(q) and _suits_descriptor(k)
+            descriptors = descriptors and _suits_descriptors(problem)
             kernel, own = _score_kernel, [tiles.queries, descriptors]
             if descriptors:
                 operands = (

@@ -35,7 +35,9 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -
 
     scorer = Scorer(problem, workspace, tiles, config.descriptors)
     choice = importlib.import_module(f"longspan.ops.select.{backend}_choose")
-    chooser = Series(choice.choose_kernel, q.device, **choice.launch_options(width))
+    chooser = Series(
+        choice.choose_kernel, q.device, **choice.launch_options(width, q.shape[0] <= configs.DECODE_QUERIES)
+    )
     outputs = (ids, scores, width, maxima_words > 0, merge_words > 0)
     for first in range(0, q.shape[0], step):
         rows = min(step, q.shape[0] - first)

@@ -46,8 +46,8 @@ TUNED = {
             forward=Tiles(64, 64, 0, 8, 3),
             decode=Tiles(16, 64, 0, 4, 1),
             score_gradient=Tiles(64, 128, 64, 4, 3),
-            query_gradient=Tiles(64, 64, 128, 4, 5),
-            key_gradient=Tiles(128, 64, 64, 4, 2),
+            query_gradient=Tiles(64, 64, 128, 4, 3),
+            key_gradient=Tiles(128, 128, 64, 8, 2),
         ),
     },
 }

@@ -1,9 +1,11 @@
 """Sparse MLA backward on Hopper: one program per task, in two roles. See docs/hopper.md.
 
 The atomic adds into kv's gradient are the bottleneck, so one warpgroup does nothing but form and add
-those terms, while two others prepare its next tile and accumulate q's gradient.
+those terms, while two others prepare its next tile and accumulate q's gradient. The order of
+the sums varies, so deterministic calls use the portable kernels.
 """
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -26,11 +28,11 @@ from longspan.device.hopper import (
     product_layout,
     signal,
     store_rows,
-    traded_layout,
 )
+from longspan.device.hopper_sums import LINES, add_rows, finish
 from longspan.device.maths import INFINITY, LOG2_E
-from longspan.device.scatter import add_at, to_gradient
 from longspan.device.softmax import base2_lse
+from longspan.ops.sparse_mla import hopper_ids
 from longspan.ops.sparse_mla.hopper_tiles import (
     COUNTS,
     TAIL,
@@ -46,6 +48,8 @@ from longspan.ops.sparse_mla.hopper_tiles import (
 from longspan.ops.sparse_mla.problem import Problem
 from longspan.ops.sparse_mla.triton_backward import prepare
 
+SORTED_BYTES = 128 * 2**20  # for one chunk of queries' ids
+
 # Places in the two arrays of shared tiles. The narrow one holds the tails of the first two.
 QUERIES, KEYS, UPSTREAM = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 WEIGHTS, SCORE_GRADS = gl.constexpr(2), gl.constexpr(3)
@@ -57,7 +61,7 @@ def _query_side(
     grad_q: gl.tensor, lse: gl.tensor, delta: gl.tensor, heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     """Two warpgroups, which divide every product by columns."""
-    id_row, end, key_tokens = id_source
+    id_row, end, key_tokens, first_tile = id_source
     wide, narrow = buffers
     posted, taken = barriers
     layout: gl.constexpr = product_layout(TILE // 2, 2)
@@ -68,14 +72,15 @@ def _query_side(
     row_delta = gl.load(delta + head, head < heads, 0.0)
     gradient = gl.zeros([TILE, VALUES], gl.float32, product_layout(VALUES // 2, 2))
     tail_gradient = gl.zeros([TILE, TAIL], gl.float32, layout)
-    ids = load_ids(id_row, 0, end, by_row)
-    for tile in range(gl.cdiv(end, TILE)):
-        zero = opaque_zero(tile)
+    ids = load_ids(id_row, first_tile * TILE, end, by_row)
+    tiles = gl.cdiv(end, TILE)
+    for step in range(tiles):
+        zero = opaque_zero(step)
         queries, keys, upstream = wide.index(zero + QUERIES), wide.index(zero + KEYS), wide.index(zero + UPSTREAM)
         query_tail, key_tail = narrow.index(zero + QUERIES), narrow.index(zero + KEYS)
         shared_weights, shared_grads = narrow.index(zero + WEIGHTS), narrow.index(zero + SCORE_GRADS)
         copy_with_tail(keys, key_tail, kv + ids.to(gl.int64) * kv_stride, names_a_key(ids, key_tokens), DIM)
-        ids = load_ids(id_row, (tile + 1) * TILE, end, by_row)
+        ids = load_ids(id_row, (first_tile + step + 1) % tiles * TILE, end, by_row)
         copies_landed()
 
         zeros = gl.zeros([TILE, TILE], gl.float32, layout)
@@ -89,7 +94,7 @@ def _query_side(
         weights = gl.exp2(gl.where(exponent > 0, 0.0, exponent))
         grad_scores = weights * (grad_weights - row_delta[:, None]) * scale
 
-        mbarrier.wait(taken, (tile & 1) ^ 1)
+        mbarrier.wait(taken, (step & 1) ^ 1)
         shared_weights.store(weights.to(keys.dtype))
         shared_grads.store(grad_scores.to(keys.dtype))
         fence_async_shared()
@@ -109,26 +114,24 @@ def _query_side(
 
 @gluon.jit
 def _key_side(
-    id_source: gl.tuple, buffers: gl.tuple, barriers: gl.tuple,
-    sums: gl.tensor, sum_stride: gl.tensor, fixed_scale: gl.tensor, DIM: gl.constexpr,
+    id_source: gl.tuple, buffers: gl.tuple, barriers: gl.tuple, sums: gl.tensor, sum_stride: gl.tensor,
+    progress: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    id_row, end, key_tokens = id_source
+    id_row, end, key_tokens, first_tile = id_source
     wide, narrow = buffers
     posted, taken = barriers
-    layout: gl.constexpr = product_layout(TILE)
-    # Each atomic instruction covers whole sectors: 16 bytes a thread in float32, 8 in fixed point.
-    adding: gl.constexpr = traded_layout(TILE, 1, 8, 2) if fixed_scale is None else traded_layout(TILE, 1, 1, 4)
-    features = gl.arange(0, TILE, gl.SliceLayout(0, adding))[None, :]
-    zeros = gl.zeros([TILE, TILE], gl.float32, layout)
-
-    for tile in range(gl.cdiv(end, TILE)):
-        ids = load_ids(id_row, tile * TILE, end, gl.SliceLayout(1, adding))[:, None]
-        mbarrier.wait(posted, tile & 1)  # which also says that the queries and their gradient have landed
-        zero = opaque_zero(tile)
+    zeros = gl.zeros([TILE, TILE], gl.float32, product_layout(TILE))
+    tiles = gl.cdiv(end, TILE)
+    for step in range(tiles):
+        tile = (first_tile + step) % tiles
+        gl.store(progress, tile)
+        ids = load_ids(id_row, tile * TILE, end, gl.SliceLayout(1, LINES))[:, None]
+        mbarrier.wait(posted, step & 1)  # which also says that the queries and their gradient have landed
+        zero = opaque_zero(step)
         queries, upstream = wide.index(zero + QUERIES), wide.index(zero + UPSTREAM)
         weights = narrow.index(zero + WEIGHTS).permute((1, 0))
         grad_scores = narrow.index(zero + SCORE_GRADS).permute((1, 0))
-        addresses, present = sums + ids.to(gl.int64) * sum_stride + features, names_a_key(ids, key_tokens)
+        rows, present = sums + ids.to(gl.int64) * sum_stride, names_a_key(ids, key_tokens)
         for first in gl.static_range(0, DIM, TILE):
             if first < VALUES:
                 terms = warpgroup_mma(grad_scores, queries.slice(first, TILE, 1), zeros, use_acc=False, is_async=True)
@@ -138,19 +141,19 @@ def _key_side(
             terms = warpgroup_mma_wait(0, [terms])
             if first == DIM - TILE:
                 signal(taken)
-            add_at(addresses + first, fixed_scale, gl.convert_layout(terms, adding), present)
+            add_rows(rows + first, present, terms)
 
 
 @gluon.jit(do_not_specialize=COUNTS)
 def _backward_kernel(
-    grad_q: gl.tensor, sums: gl.tensor, fixed_scale: gl.tensor, lse: gl.tensor, delta: gl.tensor, ends: gl.tensor,
+    grad_q: gl.tensor, sums: gl.tensor, progress: gl.tensor, lse: gl.tensor, delta: gl.tensor, ends: gl.tensor,
     grad_out: gl.tensor, grad_strides: gl.tuple,
     q: gl.tensor, q_strides: gl.tuple, kv: gl.tensor, kv_strides: gl.tuple,
     indices: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = q.dtype.element_ty
-    token, group, first_head, heads = locate(gl.program_id(0), groups, group_heads)
+    token, group, first_head, heads = locate(gl.num_programs(0) - 1 - gl.program_id(0), groups, group_heads)
     wide = gl.allocate_shared_memory(dtype, [3, TILE, VALUES], OPERAND)
     narrow = gl.allocate_shared_memory(dtype, [4, TILE, TAIL], OPERAND)
     both = new_barriers(2, 1)
@@ -162,8 +165,11 @@ def _backward_kernel(
         wide.index(UPSTREAM), grad_out + token * grad_strides[0] + (first_head + head) * grad_strides[1], head < heads
     )
 
-    end = gl.load(ends + token * groups + group).to(gl.int32)
-    id_source = (indices + token * token_stride + group * group_stride, end, key_tokens)
+    end = gl.load(ends + token * groups + group)
+    # Start where the other programs are. With ascending ids, all then add to one band of keys, which L2 can hold.
+    # The read is an atomic so that every thread gets the same value.
+    first_tile = gl.atomic_add(progress, 0, sem="relaxed") % gl.maximum(gl.cdiv(end, TILE), 1)
+    id_source = (indices + token * token_stride + group * group_stride, end, key_tokens, first_tile)
     place = token * groups * group_heads + first_head
     gl.warp_specialize(
         [
@@ -174,7 +180,7 @@ def _backward_kernel(
                     grad_q + place * DIM, lse + place, delta + place, heads, scale, DIM,
                 ),
             ),
-            (_key_side, (id_source, buffers, barriers, sums + group * DIM, groups * DIM, fixed_scale, DIM)),
+            (_key_side, (id_source, buffers, barriers, sums + group * DIM, groups * DIM, progress, DIM)),
         ],
         [4],
         [72],
@@ -185,9 +191,17 @@ def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`."""
-    delta, ends, accumulator = prepare(problem, out, grad_out, grad_lse)
-    grad_q = problem.q.new_empty(problem.q.shape)
-    grad_out = aligned(grad_out)
-    leading = (grad_q, *accumulator, lse.contiguous(), delta, ends, grad_out, grad_out.stride()[:2])
-    launch_on(_backward_kernel, task_count(problem), problem, *leading, warps=8)
-    return grad_q, to_gradient(accumulator, problem.kv.dtype), delta
+    delta, _, (sums, _) = prepare(problem, out, grad_out, grad_lse)
+    q, kv, indices, grad_out = aligned(problem.q), aligned(problem.kv), problem.indices, aligned(grad_out)
+    grad_q, progress, lse = q.new_empty(q.shape), q.new_zeros(1, dtype=torch.int32), lse.contiguous()
+    step = max(SORTED_BYTES // max(4 * indices.shape[1:].numel(), 1) // 4, 1) * 4  # which keeps slices aligned
+    for first in range(0, len(q), step):
+        rows = slice(first, first + step)
+        ordered, ends = hopper_ids.in_order(indices[rows], len(kv))
+        chunk = problem._replace(q=q[rows], kv=kv, indices=ordered)
+        launch_on(
+            _backward_kernel, task_count(chunk), chunk,
+            grad_q[rows], sums, progress, lse[rows], delta[rows], ends, grad_out[rows], grad_out.stride()[:2], warps=8,
+        )  # fmt: skip
+        del ordered, chunk
+    return grad_q, finish(sums, kv.dtype), delta

@@ -5,8 +5,6 @@ Programs are persistent, so one task's output is stored while the next task's ke
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,13 +25,15 @@ from longspan.device.hopper import (
     copy_layout,
     copy_rows,
     new_barriers,
+    prefetch,
     product_layout,
     signal,
     store_rows,
 )
-from longspan.device.launch import launch, target_of
+from longspan.device.launch import target_of
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import advance_softmax, finish_softmax
+from longspan.ops.sparse_mla import hopper_ids
 from longspan.ops.sparse_mla.hopper_tiles import (
     COUNTS,
     TAIL,
@@ -47,17 +47,18 @@ from longspan.ops.sparse_mla.hopper_tiles import (
     task_count,
 )
 from longspan.ops.sparse_mla.problem import Problem
-from longspan.ops.sparse_mla.triton_layout import used_end
 
 HALF = gl.constexpr(VALUES // 2)
+SLACK = gl.constexpr(4)  # lets the accumulators skip nearly every rescaling
+ONE = gl.constexpr(0x3F800000)  # the bits of 1.0, which order as the factors do
 
 
 @gluon.jit
 def _task(task: gl.tensor, schedule: gl.tuple) -> gl.tuple:
     """`locate`, the end of the task's ids, and its tile count. An empty task takes one tile of padding."""
-    _, ends, groups, group_heads = schedule
+    _, extents, groups, group_heads = schedule
     token, group, first_head, heads = locate(task, groups, group_heads)
-    end = gl.load(ends + token * groups + group)
+    end = gl.load(extents + 2 * (token * groups + group))
     return token, group, first_head, heads, end, gl.maximum(gl.cdiv(end, TILE), 1)
 
 
@@ -101,6 +102,16 @@ def _fetch_queries(
 
 
 @gluon.jit
+def _prefetch_task(task: gl.tensor, schedule: gl.tuple, q: gl.tensor, q_strides: gl.tuple, DIM: gl.constexpr) -> None:
+    """There is no room for the next queries until the last tile is scored, so they wait in L2."""
+    token, _, first_head, heads = locate(task, schedule[2], schedule[3])
+    lane = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
+    rows = q + token * q_strides[0] + (first_head + gl.minimum(lane // 2, heads - 1)) * q_strides[1]
+    for first in gl.static_range(0, DIM, 128):
+        prefetch(rows + gl.minimum(first + lane % 2 * 64, DIM - 64))
+
+
+@gluon.jit
 def _score(
     schedule: gl.tuple, id_source: gl.tuple, q: gl.tensor, q_strides: gl.tuple, queries: gl.tuple, keys: gl.tuple,
     mailbox: gl.tuple, lse: gl.tensor, sink: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
@@ -116,10 +127,13 @@ def _score(
     for task in range(gl.program_id(0), schedule[0], gl.num_programs(0)):
         token, group, first_head, heads, end, tiles = _task(task, schedule)
         id_row = indices + token * token_stride + group * group_stride
+        solid = gl.load(schedule[1] + 2 * (token * schedule[2] + group) + 1)  # slots that need no mask
         running_max = gl.full([TILE], -INFINITY, gl.float32, by_head)
         running_sum = gl.zeros([TILE], gl.float32, by_head)
         copies_landed()
         for tile in range(tiles):
+            if tile == tiles - 3:
+                _prefetch_task(gl.minimum(task + gl.num_programs(0), schedule[0] - 1), schedule, q, q_strides, DIM)
             scores = gl.zeros([TILE, TILE], gl.float32, layout)
             for half in gl.static_range(2):
                 slot = (step & 1) * 2 + half
@@ -129,13 +143,16 @@ def _score(
                 scores = warpgroup_mma(query_half, key_half, scores, use_acc=half > 0, is_async=True)
                 if half == 0 and DIM > VALUES:
                     scores = warpgroup_mma(queries[1], tails.index(step & 1).permute((1, 0)), scores, is_async=True)
-            ids = load_ids(id_row, tile * TILE, end, gl.SliceLayout(0, layout))  # a fence would wait for it
+            masked = (tile + 1) * TILE > solid
+            ids = load_ids(id_row, tile * TILE, gl.where(masked, end, 0), gl.SliceLayout(0, layout))
             scores = warpgroup_mma_wait(0, [scores])
             if tile == tiles - 1:
                 _fetch_queries(task + gl.num_programs(0), schedule, q, q_strides, queries, DIM)
 
-            logits = gl.where(names_a_key(ids, key_tokens)[None, :], scores * (scale * LOG2_E), -INFINITY)
-            weights, rescale, running_max, running_sum = advance_softmax(logits, 1.0, running_max, running_sum)
+            logits = scores * (scale * LOG2_E)
+            if masked:
+                logits = gl.where(names_a_key(ids, key_tokens)[None, :], logits, -INFINITY)
+            weights, rescale, running_max, running_sum = advance_softmax(logits, 1.0, running_max, running_sum, SLACK)
             mbarrier.wait(taken, (message & 1) ^ 1)
             shared_weights.store(weights.to(shared_weights.dtype))
             shared_factors.store(rescale)
@@ -164,8 +181,10 @@ def _accumulate(schedule: gl.tuple, keys: gl.tuple, mailbox: gl.tuple, out: gl.t
         output = gl.zeros([TILE, HALF], gl.float32, layout)
         for _tile in range(tiles):
             mbarrier.wait(posted, message & 1)  # which also says that this step's keys have landed
-            output *= shared_factors.load(gl.SliceLayout(1, layout))[:, None]
+            factors = shared_factors.load(gl.BlockedLayout([2], [32], [4], [0]))  # all of them in every warp
             weights = shared_weights.load(gl.DotOperandLayout(0, layout, 2))
+            if gl.min(factors.to(gl.int32, bitcast=True), 0) != ONE:
+                output *= shared_factors.load(gl.SliceLayout(1, layout))[:, None]
             slot = (step & 1) * 2 + SIDE
             product = warpgroup_mma(weights, halves.index(slot), output, is_async=True)
             signal(taken)
@@ -182,7 +201,7 @@ def _accumulate(schedule: gl.tuple, keys: gl.tuple, mailbox: gl.tuple, out: gl.t
 
 @gluon.jit(do_not_specialize=COUNTS)
 def _forward_kernel(
-    out: gl.tensor, lse: gl.tensor, sink: gl.tensor, tasks: gl.tensor, ends: gl.tensor,
+    out: gl.tensor, lse: gl.tensor, sink: gl.tensor, tasks: gl.tensor, extents: gl.tensor,
     q: gl.tensor, q_strides: gl.tuple, kv: gl.tensor, kv_strides: gl.tuple,
     indices: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
@@ -204,7 +223,7 @@ def _forward_kernel(
         new_barriers(1, 1).index(0),  # posted: by the scorer
         new_barriers(1, 2).index(0),  # taken: by both accumulators
     )
-    schedule = (tasks, ends, groups, group_heads)
+    schedule = (tasks, extents, groups, group_heads)
     id_source = (indices, token_stride, group_stride, key_tokens)
     gl.warp_specialize(
         [
@@ -214,26 +233,12 @@ def _forward_kernel(
             (_gather, (schedule, id_source, kv, kv_strides, keys, DIM)),
         ],
         [4, 4, 4],
-        [176, 176, 56],
+        [176, 176, 40],
     )
 
 
-@triton.jit(do_not_specialize=COUNTS)
-def _ends_kernel(
-    ends: tl.tensor, indices: tl.tensor, token_stride: tl.tensor, group_stride: tl.tensor, id_stride: tl.tensor,
-    count: tl.tensor, key_tokens: tl.tensor, groups: tl.tensor,
-) -> None:  # fmt: skip
-    """Where each row's ids end, so that every role agrees on the tiles to skip."""
-    row = tl.program_id(0).to(tl.int64)
-    ids = indices + row // groups * token_stride + row % groups * group_stride
-    tl.store(ends + row, used_end(ids, id_stride, 0, count, key_tokens))
-
-
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    indices, tasks = problem.indices, task_count(problem)
-    ends = indices.new_empty(indices.shape[:2], dtype=torch.int32)
-    shape = (indices.shape[2], len(problem.kv), problem.groups)
-    launch(_ends_kernel, ends.numel(), out.device, ends, indices, *indices.stride(), *shape)
+    tasks, extents = task_count(problem), hopper_ids.extents(problem.indices, len(problem.kv))
     programs = min(tasks, target_of(out.device).processors)
     sink = merged_sink(problem.sink, torch.float32)
-    launch_on(_forward_kernel, programs, problem, out, lse, sink, tasks, ends, warps=4)
+    launch_on(_forward_kernel, programs, problem, out, lse, sink, tasks, extents, warps=4)

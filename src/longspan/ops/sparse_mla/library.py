@@ -73,7 +73,7 @@ def _gradients(
     chosen = backend_for(q, kv, indices, value_dim, backend)
     if chosen == "reference":
         *gradients, delta = reference.backward(problem, grad_out, grad_lse)
-    elif chosen == "hopper":
+    elif chosen == "hopper" and not deterministic:
         from longspan.ops.sparse_mla import hopper_backward
 
         *gradients, delta = hopper_backward.backward(problem, out, lse, grad_out, grad_lse)

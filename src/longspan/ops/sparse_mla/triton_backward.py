@@ -30,7 +30,7 @@ from longspan.ops.sparse_mla.triton_layout import (
     launch_on,
     load_ids,
     store_rows,
-    used_end,
+    used_slots,
 )
 
 WORKSPACE_BYTES = 200 * 2**20
@@ -57,7 +57,7 @@ def _statistics_kernel(
     real, places = heads < group_heads, row * group_heads + heads
     indices += token * token_stride + group * group_stride
     grad_out += token * grad_strides[0] + group * group_heads * grad_strides[1]
-    end = used_end(indices, id_stride, 0, count, key_tokens)
+    end = used_slots(indices, id_stride, 0, count, key_tokens)[0]
     tl.store(ends + row, end, head_tile == 0)
 
     live = real & (end > 0)

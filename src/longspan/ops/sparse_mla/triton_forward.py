@@ -9,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from longspan.core.sinks import merged_sink
-from longspan.device.launch import ceil_div, launch, padded, target_of
+from longspan.device.launch import ceil_div, padded, target_of
 from longspan.device.maths import INFINITY, LOG2_E, dot
+from longspan.device.merge import merge_splits
 from longspan.device.softmax import advance_softmax, finish_softmax
 from longspan.ops.sparse_mla import configs
 from longspan.ops.sparse_mla.problem import Problem
@@ -23,11 +24,10 @@ from longspan.ops.sparse_mla.triton_layout import (
     launch_on,
     load_ids,
     store_rows,
-    used_end,
+    used_slots,
 )
 
 MOST_SPLITS = 32
-MERGED_FEATURES = 128
 
 
 @triton.jit(do_not_specialize=[*COUNTS, "splits", "share"])
@@ -51,8 +51,10 @@ def _forward_kernel(
 
     first = split * share
     end = tl.minimum(first + share, count)
+    has_holes = end > 0
     if not SPLIT:  # a share is too short to repay the scan
-        end = used_end(indices, id_stride, first, end, key_tokens)
+        end, used = used_slots(indices, id_stride, first, end, key_tokens)
+        has_holes = used < end
     if FEATURES == 0:
         query_front = gather(q, q_strides[1], q_strides[2], heads, real, 0, VALUE_DIM, VALUE_WIDTH)
         if DIM > VALUE_DIM:
@@ -75,7 +77,11 @@ def _forward_kernel(
                 query_part = gather(q, q_strides[1], q_strides[2], heads, real, feature, DIM, FEATURES)
                 key_part = gather(kv, kv_strides[0], kv_strides[2], ids, valid, feature, DIM, FEATURES)
                 scores = dot(query_part, key_part.T, scores)
-        logits = tl.where(valid[None, :], scores * scale, -INFINITY)
+        # Reading the ids again, one per column of the scores, is dear. Most rows have padding only at the end.
+        bias = tl.zeros((KEYS,), tl.float32)
+        if has_holes | (start + KEYS > end):
+            bias = tl.where(load_ids(indices, id_stride, start, end, key_tokens, KEYS)[1], 0.0, -INFINITY)
+        logits = scores * scale + bias[None, :]
         weights, rescale, running_max, running_sum = advance_softmax(logits, LOG2_E, running_max, running_sum)
         output = dot(weights.to(values.dtype), values, output * rescale[:, None])
 
@@ -84,27 +90,6 @@ def _forward_kernel(
     places = (row.to(tl.int64) * group_heads + heads) * splits + split
     store_rows(out, places, real, 0, output * normaliser[:, None], VALUE_DIM)
     tl.store(lse + places, row_lse, real)
-
-
-@triton.jit(do_not_specialize=["splits", "heads"])
-def _merge_kernel(
-    out: tl.tensor, lse: tl.tensor, sink: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor,
-    splits: tl.tensor, heads: tl.tensor, VALUE_DIM: tl.constexpr, SPLITS: tl.constexpr, FEATURES: tl.constexpr,
-) -> None:  # fmt: skip
-    """A softmax over one head's splits, whose logits are their `lse`. The sink joins here, once."""
-    row, part = divide(tl.program_id(0), tl.cdiv(VALUE_DIM, FEATURES))
-    places, real = row * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
-    logits = tl.load(partial_lse + places, real, -INFINITY)
-    outputs = gather(partial_out, VALUE_DIM, 1, places, real, part * FEATURES, VALUE_DIM, FEATURES)
-    sink_logit = -INFINITY if sink is None else tl.load(sink + row % heads)
-
-    top = tl.max(logits)
-    weights = tl.exp(logits - tl.where(top == -INFINITY, 0.0, top))
-    normaliser, row_lse = finish_softmax(top * LOG2_E, tl.sum(weights), sink_logit)
-    output = tl.sum(outputs * weights[:, None], 0) * normaliser
-    features = part * FEATURES + tl.arange(0, FEATURES)
-    tl.store(out + row * VALUE_DIM + features, output.to(out.dtype.element_ty), features < VALUE_DIM)
-    tl.store(lse + row, row_lse, part == 0)
 
 
 def split_count(problem: Problem) -> int:
@@ -133,7 +118,4 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     tokens, heads, value_dim = out.shape
     partial_out, partial_lse = lse.new_empty(tokens, heads, splits, value_dim), lse.new_empty(tokens, heads, splits)
     _attend(problem, config.decode, partial_out, partial_lse, None, splits)
-    launch(
-        _merge_kernel, tokens * heads * ceil_div(value_dim, MERGED_FEATURES), out.device,
-        out, lse, sink, partial_out, partial_lse, splits, heads, value_dim, MOST_SPLITS, MERGED_FEATURES,
-    )  # fmt: skip
+    merge_splits(out, lse, sink, partial_out, partial_lse, MOST_SPLITS)

@@ -28,15 +28,17 @@ def load_ids(
 
 
 @triton.jit
-def used_end(
+def used_slots(
     ids: tl.tensor, id_stride: tl.tensor, first: tl.tensor, end: tl.tensor, key_tokens: tl.tensor
-) -> tl.tensor:
-    """One past the last slot in `first..end` that names a key, or 0."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """One past the last slot in `first..end` that names a key, or 0; and how many name one."""
     ends = tl.zeros((SCAN,), tl.int32)
+    counts = ends
     for start in range(first, end, SCAN):
         _, valid = load_ids(ids, id_stride, start, end, key_tokens, SCAN)
         ends = tl.where(valid, start + 1 + tl.arange(0, SCAN), ends)
-    return tl.max(ends)
+        counts += valid.to(tl.int32)
+    return tl.max(ends), tl.sum(counts)
 
 
 @triton.jit
