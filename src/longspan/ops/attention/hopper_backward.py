@@ -76,13 +76,24 @@ def _load(
 
 
 @gluon.jit
+def _add_tile(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
+    line = gl.arange(0, TILE, gl.SliceLayout(1, LINES))[:, None]
+    if count >= TILE:  # masked atomics cost a branch each
+        add_rows(base + line * stride, None, tile)
+    else:
+        add_rows(base + line * stride, line < count, tile)
+
+
+@gluon.jit
 def _deliver(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
     """Store a key's gradient or, where several programs have a part of it, add to its float32 sums."""
     if base.dtype.element_ty == gl.float32:
-        line = gl.arange(0, TILE, gl.SliceLayout(1, LINES))[:, None]
-        left, right = gl.split(tile.reshape(TILE, 2, TILE).permute(0, 2, 1))
-        add_rows(base + line * stride, line < count, left)
-        add_rows(base + line * stride + TILE, line < count, right)
+        if tile.shape[1] == TILE:
+            _add_tile(base, stride, count, tile)
+        else:
+            left, right = gl.split(tile.reshape(TILE, 2, TILE).permute(0, 2, 1))
+            _add_tile(base, stride, count, left)
+            _add_tile(base + TILE, stride, count, right)
     else:
         store_rows(base, stride, count, tile)
 
@@ -92,7 +103,7 @@ def _consume(
     work: gl.tuple, mask: gl.tuple, owned: gl.tuple, ring: gl.tuple, exchange: gl.tuple, results: gl.tuple,
     scale: gl.tensor, softcap: gl.tensor, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Works on transposed [keys, queries] tiles, and on its half of the features of q's gradient."""
+    """Works on transposed [keys, queries] tiles."""
     _sequence, first_head, head_count, query_start, queries, tiles, entries = work
     first_key, keys, lowest, highest = mask
     key_and_value, owned_filled = owned
@@ -141,24 +152,30 @@ def _consume(
 
             delta = shared_statistics.index(stage).slice(TILE, TILE).load(by_query)[None, :]
             grad_scores = (weights * (warpgroup_mma_wait(0, [weighing]) - delta)).to(dtype)
-            value_sum = warpgroup_mma(rounded, upstream, value_gradient, is_async=True)
+            if DIM > TILE:
+                value_sum = warpgroup_mma(rounded, upstream, value_gradient, is_async=True)
             both_grads = shared_grads.index(step & 1)
             both_grads.slice(SIDE * TILE, TILE).store(grad_scores)
             fence_async_shared()
             signal(posted.index(step & 1))
 
-            mbarrier.wait(posted.index(step & 1), step >> 1 & 1)
-            key_half = all_keys.slice(SIDE * TILE, TILE, 1)
-            query_sum = warpgroup_mma(both_grads.permute((1, 0)), key_half, zeros, use_acc=False, is_async=True)
-            key_sum = warpgroup_mma(gl.convert_layout(grad_scores, as_operand), query_tile, key_gradient, is_async=True)
-            value_gradient, query_gradient = warpgroup_mma_wait(1, [value_sum, query_sum])
-            line = gl.arange(0, TILE, gl.SliceLayout(1, LINES))[:, None]
-            first_row = sums + (((query_start + start) * heads + head) * DIM + SIDE * TILE)
-            if stop - start >= TILE:  # masked atomics cost a branch each
-                add_rows(first_row + line * (heads * DIM), None, query_gradient)
+            # The consumers halve q's gradient: by features if there are 128, and otherwise by taking turns.
+            own_grads = gl.convert_layout(grad_scores, as_operand)
+            if DIM > TILE or step & 1 == SIDE:
+                FEATURE: gl.constexpr = SIDE * (DIM - TILE)
+                if DIM == TILE:
+                    value_sum = warpgroup_mma(rounded, upstream, value_gradient, is_async=True)
+                mbarrier.wait(posted.index(step & 1), step >> 1 & 1)
+                key_part = all_keys.slice(FEATURE, TILE, 1)
+                query_sum = warpgroup_mma(both_grads.permute((1, 0)), key_part, zeros, use_acc=False, is_async=True)
+                key_sum = warpgroup_mma(own_grads, query_tile, key_gradient, is_async=True)
+                value_gradient, query_gradient = warpgroup_mma_wait(1, [value_sum, query_sum])
+                first_row = sums + (((query_start + start) * heads + head) * DIM + FEATURE)
+                _add_tile(first_row, heads * DIM, stop - start, query_gradient)
+                key_gradient = warpgroup_mma_wait(0, [key_sum])
             else:
-                add_rows(first_row + line * (heads * DIM), line < stop - start, query_gradient)
-            key_gradient = warpgroup_mma_wait(0, [key_sum])
+                value_gradient = warpgroup_mma(rounded, upstream, value_gradient)
+                key_gradient = warpgroup_mma(own_grads, query_tile, key_gradient)
             signal(emptied.index(stage))
             step += 1
 
@@ -273,7 +290,8 @@ def backward(
     grad_k, grad_v = (lse.new_zeros(k.shape), lse.new_zeros(v.shape)) if by_head else new_key_gradients(problem)
     slots, *schedule = key_work(problem, KEYS.value)
     launch(
-        _backward_kernel, slots * (heads if by_head else k.shape[-2]), q.device, sums, grad_k, grad_v, statistics, slots, *schedule,
+        _backward_kernel, slots * (heads if by_head else k.shape[-2]), q.device,
+        sums, grad_k, grad_v, statistics, slots, *schedule,
         *upstream, *source_of(q, TILE.value), *source_of(k, KEYS.value), *source_of(v, KEYS.value),
         problem.query_offsets, problem.key_bounds,
         problem.sequences, tokens, k.shape[-3], heads, heads // k.shape[-2],

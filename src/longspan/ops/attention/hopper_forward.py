@@ -32,6 +32,7 @@ ROWS = gl.constexpr(64)  # queries per consumer
 KEYS = gl.constexpr(128)
 CONSUMERS = gl.constexpr(2)
 # By head dim: (stages, whether the consumers take turns). At 64 the softmax takes as long as the products.
+PERSIST = True
 OPTIONS = {64: (4, True), 128: (3, False)}
 
 
@@ -239,7 +240,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     options = OPTIONS[dim]
     slots, *schedule = query_work(problem, CONSUMERS.value * ROWS.value)
     programs = slots * heads
-    if problem.by_query is None:  # a plan's tasks differ too much in length to be dealt in advance
+    if problem.by_query is None and PERSIST:  # a plan's tasks differ too much in length to be dealt in advance
         programs = min(programs, target_of(q.device).processors)
     launch(
         _forward_kernel, programs, q.device,

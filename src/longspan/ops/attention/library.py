@@ -21,7 +21,6 @@ from longspan.ops.attention.plan import Schedule
 from longspan.ops.attention.problem import Problem
 
 DECODING_QUERIES, DECODING_KEYS = 16, 512  # a sequence, on average: the most queries and the fewest keys
-NARROW_WINDOW = 512  # keys; below it the portable forward is faster, as several programs share a processor
 TENSORS = 10  # the op's leading arguments
 
 
@@ -45,7 +44,8 @@ def _hopper_obstacle(q: Tensor, v: Tensor, scale: float) -> str | None:
 
 
 def _hopper_forward_wanted(problem: Problem) -> bool:
-    return problem.backend == "hopper" or problem.left + problem.right >= NARROW_WINDOW
+    """Narrow windows are faster on the portable kernel, whose small programs share a processor."""
+    return problem.backend == "hopper" or not problem.narrow
 
 
 def _is_decoding(problem: Problem) -> bool:
@@ -111,7 +111,7 @@ def _gradients(
     atomics = not (deterministic or torch.are_deterministic_algorithms_enabled())
     if chosen == "reference":
         *gradients, delta = reference.backward(problem, grad_out, grad_lse)
-    elif chosen == "hopper" and atomics and q.shape[2] == 128 and q.numel() and k.numel():
+    elif chosen == "hopper" and atomics and q.numel() and k.numel():
         from longspan.ops.attention import hopper_backward
 
         *gradients, delta = hopper_backward.backward(problem, out, lse, grad_out, grad_lse)

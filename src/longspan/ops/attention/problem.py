@@ -6,6 +6,8 @@ from torch import Tensor
 
 from longspan.ops.attention.plan import Schedule
 
+NARROW_WINDOW = 512  # keys
+
 
 class Problem(NamedTuple):
     q: Tensor  # [Tq, H, D]
@@ -27,6 +29,10 @@ class Problem(NamedTuple):
     @property
     def padded(self) -> bool:
         return self.k.dim() == 4
+
+    @property
+    def narrow(self) -> bool:
+        return self.left + self.right < NARROW_WINDOW
 
     @property
     def sequences(self) -> int:

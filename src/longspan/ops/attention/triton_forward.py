@@ -153,7 +153,8 @@ def query_work(problem: Problem, tile: int) -> tuple[int, Tensor | None, Tensor 
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    tiles = config_of(problem).forward
+    config = config_of(problem)
+    tiles = (problem.narrow and config.narrow_forward) or config.forward
     slots, *schedule = query_work(problem, tiles.queries)
     launch_on(
         _forward_kernel, slots * problem.q.shape[1], problem, tiles,

@@ -62,34 +62,46 @@ def _winners(
 
 
 @triton.jit
+def _list_winners(
+    values: tl.tensor, labels: tl.tensor, present: tl.tensor, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor,
+    PLACES: tl.constexpr, COUNT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Store the labels of the best values above `floor`, if there is one. Returns how many."""
+    if floor is not None:
+        values = mark_absent(values, ~(values <= floor))
+        present = COUNT(values == values)
+    tl.debug_barrier()  # the list may lie over what the threads have just read
+    flags = _winners(values, present, topk, PLACES, COUNT)
+    tl.store(winners + PLACES(flags), labels, flags)
+    return tl.minimum(present, topk)
+
+
+@triton.jit
 def _choose_in_run(
-    run: tl.tuple, SIZE: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr
-) -> None:
+    run: tl.tuple, floor: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
     """List the positions, plus `bias`, of the best of `source[low:high]`."""
     source, low, high, topk, winners, bias = run
     base = low // GROUP * GROUP
     lane = LANES(SIZE, 4)
     values = tl.load(source + base + lane, lane < tl.cdiv(high - base, GROUP) * GROUP, float("nan"))
-    flags = _winners(values, high - low, topk, PLACES, COUNT)
-    tl.store(winners + PLACES(flags), lane + (base + bias), flags)
+    return _list_winners(values, lane + (base + bias), high - low, floor, topk, winners, PLACES, COUNT)
 
 
 @triton.jit
 def _choose_in_groups(
-    scores: tl.tensor, topk: tl.tensor, winners: tl.tensor, bias: tl.tensor,
+    scores: tl.tensor, groups: tl.tensor, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor, bias: tl.tensor,
     LIST: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Replace a list of `topk` groups by the best keys in them. A thread reads half a group at a time."""
+) -> tl.tensor:  # fmt: skip
+    """Replace a list of groups by the best keys in them. A thread reads half a group at a time."""
     half = LANES(2 * LIST, 1)
-    position = tl.load(winners + half // 2, half // 2 < topk, -1) * GROUP + half % 2 * 4
+    position = tl.load(winners + half // 2, half // 2 < groups, -1) * GROUP + half % 2 * 4
     position = tl.join(position, position + 2).reshape(4 * LIST)
     position = tl.join(position, position + 1).reshape(GROUP * LIST)
     position = tl.max_contiguous(tl.multiple_of(position, 4), 4)
     values = tl.load(scores + position, position >= 0, float("nan"))
-    tl.debug_barrier()  # every thread has read the list before any overwrites it
-    # A few of these lanes may be absent. The count only guides the search, as at least topk are present.
-    flags = _winners(values, topk * GROUP, topk, PLACES, COUNT)
-    tl.store(winners + PLACES(flags), position + bias, flags)
+    # A few of these lanes may be absent. With no floor there are topk groups, so the count only guides the search.
+    return _list_winners(values, position + bias, groups * GROUP, floor, topk, winners, PLACES, COUNT)
 
 
 @triton.jit
@@ -137,7 +149,10 @@ def choose_row(
     elif high > low:
         winners = ids
         if MERGED:
-            winners = (scores + panel + panel // GROUP).to(tl.pointer_type(tl.int32))
+            winners, kept_scores = (scores + panel).to(tl.pointer_type(tl.int32)), scores + panel + panel // GROUP
+            kept = tl.minimum(tl.maximum(panel_start - start, 0), topk)
+            # Once topk are kept, a later key must beat the worst of them. NaN stops nothing.
+            worst = mark_absent(tl.min(tl.load(kept_scores + slot, slot < kept, INFINITY), 0), kept == topk)
 
         # A short row chooses among its scores, a long one among its groups' maxima.
         grouped = needs_groups(low, high, LIST)
@@ -146,20 +161,19 @@ def choose_row(
         run = (source, run_low, run_high, topk, winners, bias)
         span = run_high - run_low // GROUP * GROUP
         if span <= 2 * LIST:
-            _choose_in_run(run, 2 * LIST, LANES, PLACES, COUNT)
+            found = _choose_in_run(run, worst if MERGED else None, 2 * LIST, LANES, PLACES, COUNT)
         elif span <= 4 * LIST:
-            _choose_in_run(run, 4 * LIST, LANES, PLACES, COUNT)
+            found = _choose_in_run(run, worst if MERGED else None, 4 * LIST, LANES, PLACES, COUNT)
         else:
-            _choose_in_run(run, GROUP * LIST, LANES, PLACES, COUNT)
+            found = _choose_in_run(run, worst if MERGED else None, GROUP * LIST, LANES, PLACES, COUNT)
         tl.debug_barrier()  # the list is complete before other threads read it
         if GROUPED and grouped:
-            _choose_in_groups(scores, topk, winners, panel_start, LIST, LANES, PLACES, COUNT)
+            found = _choose_in_groups(
+                scores, found, worst if MERGED else None, topk, winners, panel_start, LIST, LANES, PLACES, COUNT
+            )
             tl.debug_barrier()
 
         if MERGED:
-            kept_scores = scores + panel + panel // GROUP + LIST
-            kept = tl.minimum(tl.maximum(panel_start - start, 0), topk)
-            found = tl.minimum(high - low, topk)
             _merge(ids, kept_scores, kept, winners, scores - panel_start, found, topk, LIST, LANES, PLACES, COUNT)
             tl.debug_barrier()
         if id_scores is not None:

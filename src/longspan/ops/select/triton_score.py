@@ -118,7 +118,6 @@ def _score_kernel(
     panel = panel_step * WORDS
     low, high, wanted = _panel_range((starts, ends, range_strides, keys, topk, score_all), row, panel_start, panel)
     first_tile, end_tile = _tile_range(tl.min(tl.where(wanted, low, panel)), tl.max(tl.where(wanted, high, 0)), KEYS)
-    shared_low, shared_high = tl.max(low), tl.min(high)  # keys that every row has
     grouped = tl.max(needs_groups(low, high, LIST).to(tl.int32)) > 0
 
     row_words = workspace + local.to(tl.int64)[:, None] * row_step * WORDS
@@ -146,10 +145,7 @@ def _score_kernel(
         if k_scale is not None:
             scores *= _key_factors(k_scale, k_scale_stride, first_key, keys, KEYS)[None, :]
         column = tile * KEYS + tl.arange(0, KEYS)[None, :]
-        if (tile * KEYS >= shared_low) & ((tile + 1) * KEYS <= shared_high):
-            scores = tl.where(scores == scores, scores, -INFINITY)
-        else:
-            scores = _ranked(scores, column, low[:, None], high[:, None])
+        scores = _ranked(scores, column, low[:, None], high[:, None])
         tl.store(row_words + column, scores, local[:, None] < rows)
         if grouped:
             group = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)[None, :]

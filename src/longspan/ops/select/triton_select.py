@@ -23,9 +23,9 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -
     width = configs.list_width(problem.topk)
     panel = min(GROUP * GROUP * width, ceil_div(keys, 1024) * 1024)
 
-    # One row of the workspace, in 4-byte words: scores | group maxima | the panel's winners | kept scores
+    # One row of the workspace, in 4-byte words: scores | group maxima, then the panel's winners | kept scores
     maxima_words = panel // GROUP if panel > GROUP * width else 0
-    merge_words = 2 * width if keys > panel else 0
+    merge_words = width if keys > panel else 0
     row_words = allocated(4 * (panel + maxima_words + merge_words)) // 4
     step = problem.chunk_rows(4 * row_words)
     if tiles.queries < step < q.shape[0]:

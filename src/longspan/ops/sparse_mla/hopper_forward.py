@@ -143,14 +143,13 @@ def _score(
                 scores = warpgroup_mma(query_half, key_half, scores, use_acc=half > 0, is_async=True)
                 if half == 0 and DIM > VALUES:
                     scores = warpgroup_mma(queries[1], tails.index(step & 1).permute((1, 0)), scores, is_async=True)
-            masked = (tile + 1) * TILE > solid
-            ids = load_ids(id_row, tile * TILE, gl.where(masked, end, 0), gl.SliceLayout(0, layout))
             scores = warpgroup_mma_wait(0, [scores])
             if tile == tiles - 1:
                 _fetch_queries(task + gl.num_programs(0), schedule, q, q_strides, queries, DIM)
 
             logits = scores * (scale * LOG2_E)
-            if masked:
+            if (tile + 1) * TILE > solid:
+                ids = load_ids(id_row, tile * TILE, end, gl.SliceLayout(0, layout))
                 logits = gl.where(names_a_key(ids, key_tokens)[None, :], logits, -INFINITY)
             weights, rescale, running_max, running_sum = advance_softmax(logits, 1.0, running_max, running_sum, SLACK)
             mbarrier.wait(taken, (message & 1) ^ 1)
