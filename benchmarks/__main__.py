@@ -57,6 +57,7 @@ def benchmark(options: argparse.Namespace, cases: list[tuple[str, str]]) -> Path
         default_tokens, trials = OPERATORS[operator][case]
         tokens = options.tokens or default_tokens
         torch.manual_seed(0)
+        torch.cuda.empty_cache()
         for trial in trials(tokens):
             row = {"operator": operator, "case": case, "tokens": tokens, "step": trial.step, "run": started}
             row |= {"work": trial.work, "ceiling": trial.ceiling, "results": timing.measure(trial, options.repeats)}

@@ -52,3 +52,11 @@ def seeded_and_poisoned(monkeypatch):
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Parallel workers share one GPU, so none may keep a large test's memory."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()

@@ -57,5 +57,7 @@ CASES = {
     "sparse-16K": (16_384, partial(trials, kind="random")),
     "sparse-16K-local": (16_384, partial(trials, kind="local")),
     "sparse-16K-packed-2K": (16_384, partial(trials, kind="packed")),
+    "sparse-160K": (163_840, partial(trials, kind="random")),
     "dense-16K": (16_384, partial(trials, kind="dense")),
+    "dense-64K": (65_536, partial(trials, kind="dense")),
 }

@@ -101,6 +101,12 @@ EXAMPLES = [
         ),
     ),
     Example(
+        "quantize_fp8",
+        lambda site, tokens, dtype: {"x": site.randn(tokens, 2, 32, dtype=dtype)},
+        lambda backend, x: tuple(part.float() for part in longspan.quantize_fp8(x, backend=backend)),
+        differentiable=False,
+    ),
+    Example(
         "swiglu",
         lambda site, tokens, dtype: {"x": 5 * site.randn(tokens, 96, dtype=dtype)},
         lambda backend, x: (longspan.swiglu7(x, backend=backend),),

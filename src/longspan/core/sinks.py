@@ -30,6 +30,8 @@ def softmax_share(logits: Tensor, lse: Tensor) -> Tensor:
 def sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """`delta` [tokens, heads] is `sum(out * grad_out) - grad_lse`; a sink takes `-probability * delta`."""
     logits = sink.to(lse.dtype)
+    if len(logits) == 1:  # the usual case, in half the launches
+        return softmax_share(logits, lse).mul_(delta).sum(0, keepdim=True).neg_().to(sink.dtype).contiguous()
     merged = logits.logsumexp(0)
     total = softmax_share(merged, lse).mul_(delta).sum(0)
     return (softmax_share(logits, merged) * -total).to(sink.dtype).contiguous()

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from longspan.core.sinks import merged_sink
-from longspan.device.hopper import OPERAND, new_barriers, opaque_zero, product_layout, signal, store_rows
+from longspan.device.hopper import FLAT, OPERAND, barrier, new_barriers, opaque_zero, product_layout, signal, store_rows
 from longspan.device.launch import launch, target_of
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import advance_softmax, finish_softmax
@@ -31,19 +31,17 @@ from longspan.ops.attention.triton_layout import (
 ROWS = gl.constexpr(64)  # queries per consumer
 KEYS = gl.constexpr(128)
 CONSUMERS = gl.constexpr(2)
-# By head dim: (stages, whether the consumers take turns). At 64 the softmax takes as long as the products.
-PERSIST = True
-OPTIONS = {64: (4, True), 128: (3, False)}
+NOTE = gl.constexpr(16)  # integers that describe a task to the consumers
+# By head dim: (key stages, query stages, whether the consumers take turns at the tensor cores).
+OPTIONS = {64: (4, 2, True), 128: (3, 1, False)}
 
 
 @gluon.jit
-def _task(turn: gl.tensor, schedule: gl.tuple, PADDED: gl.constexpr) -> gl.tuple:
-    """This program's task in a round. Rounds alternate in direction, which evens out falling costs."""
+def _locate(task: gl.tensor, schedule: gl.tuple, PADDED: gl.constexpr) -> gl.tuple:
+    """The task's sequence and first key, and its note: head, first row, rows left, four tile bounds, mask."""
     slots, heads, group, tasks, _entries, packing = schedule
     query_offsets, key_bounds, sequences, query_tokens, key_tokens, left, right = packing
-    programs, program = gl.num_programs(0), gl.program_id(0)
-    task = turn * programs + gl.where(turn & 1 == 0, program, programs - 1 - program)
-    if tasks is None:  # one key head at a time keeps its keys in L2
+    if tasks is None:  # one key head at a time keeps its keys in L2; a causal mask's longest tasks go first
         head, slot = task // (slots * group) * group + task % group, slots - 1 - task // group % slots
     else:
         head, slot = task % heads, task // heads
@@ -56,48 +54,77 @@ def _task(turn: gl.tensor, schedule: gl.tuple, PADDED: gl.constexpr) -> gl.tuple
         tiles = band_tiles(first, queries, keys, lowest, highest, CONSUMERS * ROWS, KEYS)
     else:
         first, queries, tiles = locate_task(tasks, slot, CONSUMERS * ROWS)
-    remaining = gl.where(head < heads, queries - first, 0)
-    return sequence, head, query_start + first, remaining, key_start, tiles, (first, keys, lowest, highest)
+    row = query_start.to(gl.int32) + first
+    return (
+        sequence,
+        key_start,
+        (head, row, queries - first, tiles[0], tiles[1], tiles[2], tiles[3], first, keys, lowest, highest),
+    )
 
 
 @gluon.jit
-def _rounds(schedule: gl.tuple) -> gl.tensor:
-    return gl.cdiv(schedule[0] * schedule[1], gl.num_programs(0))
+def _post(note: gl.tuple, served: gl.tensor, queries: gl.tuple) -> gl.tensor:
+    """Leave a note in the next query stage, once it is free. Returns that stage."""
+    _query_tiles, notes, filled, emptied = queries
+    stage = served % notes.shape[0]
+    lane = gl.arange(0, NOTE, gl.BlockedLayout([1], [32], [4], [0]))
+    fields = lane * 0
+    for index in gl.static_range(len(note)):
+        fields = gl.where(lane == index, note[index], fields)
+    mbarrier.wait(emptied.index(stage), (served // notes.shape[0] & 1) ^ 1)
+    notes.index(stage).store(fields)
+    signal(filled.index(stage))
+    return stage
+
+
+@gluon.jit
+def _field(fields: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    return gl.sum(gl.where(gl.arange(0, NOTE, fields.type.layout) == INDEX, fields, 0), 0)
+
+
+@gluon.jit
+def _next_note(served: gl.tensor, queries: gl.tuple) -> gl.tensor:
+    notes, filled = queries[1], queries[2]
+    mbarrier.wait(filled.index(served % notes.shape[0]), served // notes.shape[0] & 1)
+    return notes.index(served % notes.shape[0]).load(gl.BlockedLayout([NOTE], [32], [4], [0]))
 
 
 @gluon.jit
 def _load(
-    schedule: gl.tuple, q: gl.tuple, k: gl.tuple, v: gl.tuple, queries: gl.tuple, ring: gl.tuple, PADDED: gl.constexpr
-) -> None:
-    """A stage holds what one step multiplies: a tile's keys, and the values of the tile before."""
+    claimed: gl.tensor, schedule: gl.tuple, q: gl.tuple, k: gl.tuple, v: gl.tuple, queries: gl.tuple, ring: gl.tuple,
+    PADDED: gl.constexpr,
+) -> None:  # fmt: skip
+    """Claims tasks until none is left. A stage holds one step's operands: keys, and the values of the tile before."""
+    slots, heads, group, tasks, entries, _packing = schedule
     key_tiles, value_tiles, filled, emptied = ring
     STAGES: gl.constexpr = key_tiles.shape[0]
-    FINITE: gl.constexpr = schedule[3] is not None
-    step, served = 0, 0
-    for turn in range(_rounds(schedule)):
-        sequence, head, row, remaining, key_start, tiles, mask = _task(turn, schedule, PADDED)
-        if (remaining > 0) & (tiles[3] > tiles[0]):
-            for side in range(CONSUMERS):
-                mbarrier.wait(queries[2].index(side), (served & 1) ^ 1)
-                fetch(
-                    q, sequence, head, row + side * ROWS, remaining - side * ROWS,
-                    queries[0].index(side), queries[1].index(side), FINITE,
-                )  # fmt: skip
+    FINITE: gl.constexpr = tasks is not None
+    task, step, served = gl.program_id(0), 0, 0
+    while task < slots * heads:
+        sequence, key_start, note = _locate(task, schedule, PADDED)
+        head, row, remaining, begin, end, keys = note[0], note[1], note[2], note[3], note[6], note[8]
+        if remaining > 0:
+            place = _post(note, served, queries)
+            fetch(q, sequence, head, row, remaining, queries[0].index(place), queries[2].index(place), FINITE)
             served += 1
-            key_head = head // schedule[2]
-            for tile in range(tiles[0], tiles[3] + 1):
+            for tile in range(begin, gl.where(end > begin, end + 1, begin)):
                 stage = step % STAGES
-                key_span = column_tile(gl.minimum(tile, tiles[3] - 1), schedule[4], mask[1], KEYS)
-                value_span = column_tile(gl.maximum(tile - 1, tiles[0]), schedule[4], mask[1], KEYS)
+                key_span = column_tile(gl.minimum(tile, end - 1), entries, keys, KEYS)
+                value_span = column_tile(gl.maximum(tile - 1, begin), entries, keys, KEYS)
                 mbarrier.wait(emptied.index(stage), (step // STAGES & 1) ^ 1)
-                if tile < tiles[3]:
+                barrier()  # no warp may miss a phase
+                if tile < end:
                     first, count = key_start + key_span[0], key_span[1] - key_span[0]
-                    fetch(k, sequence, key_head, first, count, key_tiles.index(stage), filled.index(stage), FINITE)
-                if tile > tiles[0]:
+                    fetch(k, sequence, head // group, first, count, key_tiles.index(stage), filled.index(stage), FINITE)
+                if tile > begin:
                     first, count = key_start + value_span[0], value_span[1] - value_span[0]
-                    fetch(v, sequence, key_head, first, count, value_tiles.index(stage), filled.index(stage), FINITE)
-                mbarrier.arrive(filled.index(stage), pred=(tile == tiles[0]) | (tile == tiles[3]))
+                    fetch(
+                        v, sequence, head // group, first, count, value_tiles.index(stage), filled.index(stage), FINITE
+                    )
+                mbarrier.arrive(filled.index(stage), pred=(tile == begin) | (tile == end))
                 step += 1
+        task = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
+    signal(queries[2].index(_post((task,), served, queries)))  # a note with no rows ends the consumers' work
 
 
 @gluon.jit
@@ -133,11 +160,11 @@ def _weigh(
 
 @gluon.jit
 def _consume(
-    schedule: gl.tuple, results: gl.tuple, queries: gl.tuple, ring: gl.tuple,
+    entries: gl.tensor, results: gl.tuple, queries: gl.tuple, ring: gl.tuple,
     turns: gl.shared_memory_descriptor, scale: gl.tensor, softcap: gl.tensor,
-    PADDED: gl.constexpr, SIDE: gl.constexpr, TAKE_TURNS: gl.constexpr,
+    SIDE: gl.constexpr, TAKE_TURNS: gl.constexpr,
 ) -> None:  # fmt: skip
-    out, lse, sink = results
+    out, lse, sink, heads = results
     DIM: gl.constexpr = queries[0].shape[2]
     dtype: gl.constexpr = queries[0].dtype
     score_layout: gl.constexpr = product_layout(KEYS)
@@ -146,19 +173,24 @@ def _consume(
     as_operand: gl.constexpr = gl.DotOperandLayout(0, output_layout, 2)
     zeros = gl.zeros([ROWS, KEYS], gl.float32, score_layout)
     step, served, passes = 0, 0, 0
-    for turn in range(_rounds(schedule)):
-        _sequence, head, row, remaining, _key_start, tiles, mask = _task(turn, schedule, PADDED)
+    note = _next_note(served, queries)
+    while _field(note, 2) > 0:
+        head, row, count = _field(note, 0), _field(note, 1).to(gl.int64) + SIDE * ROWS, _field(note, 2) - SIDE * ROWS
+        tiles = (_field(note, 3), _field(note, 4), _field(note, 5), _field(note, 6))
+        mask = (_field(note, 7), _field(note, 8), _field(note, 9), _field(note, 10))
+        sink_logit = -INFINITY if sink is None else gl.load(sink + head)
+        query_stage = served % queries[0].shape[0]
         output = gl.zeros([ROWS, DIM], gl.float32, output_layout)
         running_max = gl.full([ROWS], -INFINITY, gl.float32, gl.SliceLayout(1, score_layout))
         running_sum = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, score_layout))
-        if (remaining > 0) & (tiles[3] > tiles[0]):
-            mbarrier.wait(queries[1].index(SIDE), served & 1)
-            served += 1
-            query_tile = queries[0].index(SIDE)
+        if tiles[3] == tiles[0]:
+            signal(queries[3].index(query_stage))
+        else:
+            query_tile = queries[0].index(query_stage).slice(SIDE * ROWS, ROWS)
             scores = warpgroup_mma(query_tile, _filled_stage(ring, step)[0], zeros, use_acc=False)
             step = _release(ring, step)
             exact, rescale, running_max, running_sum = _weigh(
-                scores, running_max, running_sum, tiles[0], tiles, schedule[4], mask, scale, softcap, dtype, SIDE
+                scores, running_max, running_sum, tiles[0], tiles, entries, mask, scale, softcap, dtype, SIDE
             )
             weights = gl.convert_layout(exact.to(dtype), as_operand)
 
@@ -170,9 +202,9 @@ def _consume(
                 output *= gl.convert_layout(rescale, by_row)[:, None]
                 mixing = warpgroup_mma(weights, value_tile, output, is_async=True)
                 if TAKE_TURNS:
-                    mbarrier.arrive(turns.index(1 - SIDE))
+                    signal(turns.index(1 - SIDE))
                 exact, rescale, running_max, running_sum = _weigh(
-                    warpgroup_mma_wait(1, [scoring]), running_max, running_sum, tile, tiles, schedule[4], mask,
+                    warpgroup_mma_wait(1, [scoring]), running_max, running_sum, tile, tiles, entries, mask,
                     scale, softcap, dtype, SIDE,
                 )  # fmt: skip
                 _filled_stage(ring, step)  # long true, but its branch stops ptxas from hoisting the next wait
@@ -180,26 +212,26 @@ def _consume(
                 weights = gl.convert_layout(exact.to(dtype), as_operand)
                 step, passes = _release(ring, step), passes + 1
 
-            signal(queries[2].index(SIDE))
+            signal(queries[3].index(query_stage))
             output *= gl.convert_layout(rescale, by_row)[:, None]
             output = warpgroup_mma(weights, _filled_stage(ring, step)[1], output)
             step = _release(ring, step)
 
-        count = remaining - SIDE * ROWS
         if count > 0:
-            heads = schedule[1]
-            place = (row + SIDE * ROWS) * heads + head
-            sink_logit = -INFINITY if sink is None else gl.load(sink + head)
+            place = row * heads + head
             normaliser, row_lse = finish_softmax(running_max, running_sum, sink_logit)
             local = gl.arange(0, ROWS, gl.SliceLayout(1, score_layout))
             gl.store(lse + place + local * heads, row_lse, local < count)
             normaliser = gl.convert_layout(normaliser, by_row)[:, None]
             store_rows(out + place * DIM, heads * DIM, count, gl.where(normaliser == 0, 0.0, output * normaliser))
+        served += 1
+        note = _next_note(served, queries)
 
 
 @gluon.jit(do_not_specialize=COUNTS)
 def _forward_kernel(
-    out: gl.tensor, lse: gl.tensor, sink: gl.tensor, slots: gl.tensor, tasks: gl.tensor, entries: gl.tensor,
+    out: gl.tensor, lse: gl.tensor, sink: gl.tensor,
+    claimed: gl.tensor, slots: gl.tensor, tasks: gl.tensor, entries: gl.tensor,
     q_descriptor: gl.tensor, q_base: gl.tensor, q_strides: gl.tuple,
     k_descriptor: gl.tensor, k_base: gl.tensor, k_strides: gl.tuple,
     v_descriptor: gl.tensor, v_base: gl.tensor, v_strides: gl.tuple,
@@ -207,11 +239,15 @@ def _forward_kernel(
     sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor, heads: gl.tensor, group: gl.tensor,
     scale: gl.tensor, softcap: gl.tensor, left: gl.tensor, right: gl.tensor,
     PADDED: gl.constexpr, DIM: gl.constexpr,
-    STAGES: gl.constexpr, TAKE_TURNS: gl.constexpr,
+    STAGES: gl.constexpr, QUERY_STAGES: gl.constexpr, TAKE_TURNS: gl.constexpr,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = out.dtype.element_ty
-    query_tiles = gl.allocate_shared_memory(dtype, [CONSUMERS, ROWS, DIM], OPERAND)
-    queries = (query_tiles, new_barriers(CONSUMERS, 1), new_barriers(CONSUMERS, 1))  # filled, emptied
+    queries = (
+        gl.allocate_shared_memory(dtype, [QUERY_STAGES, CONSUMERS * ROWS, DIM], OPERAND),
+        gl.allocate_shared_memory(gl.int32, [QUERY_STAGES, NOTE], FLAT),
+        new_barriers(QUERY_STAGES, 2),  # filled: with a note and with queries
+        new_barriers(QUERY_STAGES, CONSUMERS),  # emptied
+    )
     ring = (
         gl.allocate_shared_memory(dtype, [STAGES, KEYS, DIM], OPERAND),
         gl.allocate_shared_memory(dtype, [STAGES, KEYS, DIM], OPERAND),
@@ -222,12 +258,12 @@ def _forward_kernel(
     q, k, v = (q_descriptor, q_base, q_strides), (k_descriptor, k_base, k_strides), (v_descriptor, v_base, v_strides)
     packing = (query_offsets, key_bounds, sequences, query_tokens, key_tokens, left, right)
     schedule = (slots, heads, group, tasks, entries, packing)
-    results = (out, lse, sink)
+    results = (out, lse, sink, heads)
     gl.warp_specialize(
         [
-            (_consume, (schedule, results, queries, ring, turns, scale, softcap, PADDED, gl.constexpr(0), TAKE_TURNS)),
-            (_consume, (schedule, results, queries, ring, turns, scale, softcap, PADDED, gl.constexpr(1), TAKE_TURNS)),
-            (_load, (schedule, q, k, v, queries, ring, PADDED)),
+            (_consume, (entries, results, queries, ring, turns, scale, softcap, gl.constexpr(0), TAKE_TURNS)),
+            (_consume, (entries, results, queries, ring, turns, scale, softcap, gl.constexpr(1), TAKE_TURNS)),
+            (_load, (claimed, schedule, q, k, v, queries, ring, PADDED)),
         ],
         [4, 4],
         [232, 40],
@@ -237,17 +273,13 @@ def _forward_kernel(
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     q, k, v = problem.q, problem.k, problem.v
     tokens, heads, dim = q.shape
-    options = OPTIONS[dim]
     slots, *schedule = query_work(problem, CONSUMERS.value * ROWS.value)
-    programs = slots * heads
-    if problem.by_query is None and PERSIST:  # a plan's tasks differ too much in length to be dealt in advance
-        programs = min(programs, target_of(q.device).processors)
     launch(
-        _forward_kernel, programs, q.device,
-        out, lse, merged_sink(problem.sink, torch.float32), slots, *schedule,
-        *source_of(q, ROWS.value), *source_of(k, KEYS.value), *source_of(v, KEYS.value),
+        _forward_kernel, min(slots * heads, target_of(q.device).processors), q.device,
+        out, lse, merged_sink(problem.sink, torch.float32), q.new_zeros(1, dtype=torch.int32), slots, *schedule,
+        *source_of(q, CONSUMERS.value * ROWS.value), *source_of(k, KEYS.value), *source_of(v, KEYS.value),
         problem.query_offsets, problem.key_bounds,
         problem.sequences, tokens, k.shape[-3], heads, heads // k.shape[-2],
         problem.scale, problem.softcap or None, problem.left, problem.right,
-        problem.padded, dim, *options, num_warps=4,
+        problem.padded, dim, *OPTIONS[dim], num_warps=4,
     )  # fmt: skip

@@ -43,8 +43,8 @@ def _hopper_obstacle(q: Tensor, v: Tensor, scale: float) -> str | None:
     return limit_obstacle(("a padded cache's element count", v.numel() if v.dim() == 4 else 0, 2**31 - 1))
 
 
-def _hopper_forward_wanted(problem: Problem) -> bool:
-    """Narrow windows are faster on the portable kernel, whose small programs share a processor."""
+def _hopper_wanted(problem: Problem) -> bool:
+    """Narrow windows are faster on the portable kernels, whose small programs share a processor."""
     return problem.backend == "hopper" or not problem.narrow
 
 
@@ -80,7 +80,7 @@ def _forward(
         from longspan.ops.attention import triton_decode
 
         triton_decode.forward(problem, out, lse)
-    elif chosen == "hopper" and _hopper_forward_wanted(problem) and q.numel() and k.numel():  # TMA needs elements
+    elif chosen == "hopper" and _hopper_wanted(problem) and q.numel() and k.numel():  # TMA needs elements
         from longspan.ops.attention import hopper_forward
 
         hopper_forward.forward(problem, out, lse)
@@ -111,7 +111,7 @@ def _gradients(
     atomics = not (deterministic or torch.are_deterministic_algorithms_enabled())
     if chosen == "reference":
         *gradients, delta = reference.backward(problem, grad_out, grad_lse)
-    elif chosen == "hopper" and atomics and q.numel() and k.numel():
+    elif chosen == "hopper" and _hopper_wanted(problem) and atomics and q.numel() and k.numel():
         from longspan.ops.attention import hopper_backward
 
         *gradients, delta = hopper_backward.backward(problem, out, lse, grad_out, grad_lse)
