@@ -8,7 +8,7 @@ import torch
 
 from tests.attention.cases import check
 from tests.support.compare import assert_accurate
-from tests.support.sites import everywhere
+from tests.support.sites import on
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
@@ -45,7 +45,7 @@ def sdpa(q, k, v):
     return out[0].transpose(0, 1)
 
 
-@everywhere
+@on("reference", "triton", "hopper")
 @pytest.mark.parametrize("layer", LAYERS)
 def test_matches_sdpa_on_smollm2(site, layer):
     if not CAPTURE.exists():

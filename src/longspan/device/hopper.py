@@ -59,6 +59,12 @@ def opaque_zero(counter: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("shr.u32 $0, $1, 31;", "=r,r", [counter], gl.int32, is_pure=True, pack=1)
 
 
+@gluon.jit
+def pinned(values: gl.tensor) -> gl.tensor:
+    """The same float32 values. Arithmetic on them cannot be moved above this point."""
+    return gl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [values], gl.float32, is_pure=False, pack=1)
+
+
 @gluon.constexpr_function
 def copy_layout(warps: int) -> gl.BlockedLayout:
     """Eight threads copy 128 consecutive bytes of a row."""

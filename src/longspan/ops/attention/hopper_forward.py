@@ -11,7 +11,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from longspan.core.sinks import merged_sink
-from longspan.device.hopper import FLAT, OPERAND, barrier, new_barriers, opaque_zero, product_layout, signal, store_rows
+from longspan.device.hopper import (
+    FLAT,
+    OPERAND,
+    barrier,
+    new_barriers,
+    opaque_zero,
+    pinned,
+    product_layout,
+    signal,
+    store_rows,
+)
 from longspan.device.launch import launch, target_of
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import advance_softmax, finish_softmax
@@ -31,7 +41,7 @@ from longspan.ops.attention.triton_layout import (
 ROWS = gl.constexpr(64)  # queries per consumer
 KEYS = gl.constexpr(128)
 CONSUMERS = gl.constexpr(2)
-NOTE = gl.constexpr(16)  # integers that describe a task to the consumers
+NOTE = gl.constexpr(32)  # integers that describe a task to the consumers, one to a lane
 # By head dim: (key stages, query stages, whether the consumers take turns at the tensor cores).
 OPTIONS = {64: (4, 2, True), 128: (3, 1, False)}
 
@@ -79,6 +89,7 @@ def _post(note: gl.tuple, served: gl.tensor, queries: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _field(fields: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    """A sum over lanes, which the compiler knows to be uniform: loop counters then stay in uniform registers."""
     return gl.sum(gl.where(gl.arange(0, NOTE, fields.type.layout) == INDEX, fields, 0), 0)
 
 
@@ -86,7 +97,7 @@ def _field(fields: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 def _next_note(served: gl.tensor, queries: gl.tuple) -> gl.tensor:
     notes, filled = queries[1], queries[2]
     mbarrier.wait(filled.index(served % notes.shape[0]), served // notes.shape[0] & 1)
-    return notes.index(served % notes.shape[0]).load(gl.BlockedLayout([NOTE], [32], [4], [0]))
+    return notes.index(served % notes.shape[0]).load(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
@@ -142,6 +153,12 @@ def _release(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _thread_sums(weights: gl.tensor) -> gl.tensor:
+    """[rows, 4]: what each of a row's four threads holds. They need to meet only once, after the last tile."""
+    return gl.sum(gl.sum(weights.reshape(ROWS, KEYS // 8, 4, 2), 1), 2)
+
+
+@gluon.jit
 def _weigh(
     scores: gl.tensor, running_max: gl.tensor, running_sum: gl.tensor, tile: gl.tensor, tiles: gl.tuple,
     entries: gl.tensor, mask: gl.tuple, scale: gl.tensor, softcap: gl.tensor, dtype: gl.constexpr, SIDE: gl.constexpr,
@@ -155,7 +172,10 @@ def _weigh(
         lanes = opaque_zero(tile) + gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))
         start, stop = column_tile(tile, entries, keys, KEYS)
         scores = gl.where(visible(rows, start, stop, lowest, highest, lanes), scores, -INFINITY)
-    return advance_softmax(scores, to_base2, running_max, running_sum)
+    weights, rescale, running_max, _unused_sum = advance_softmax(scores, to_base2, running_max, running_max)
+    own_sums = _thread_sums(weights)
+    running_sum = running_sum * gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None] + own_sums
+    return weights, rescale, running_max, running_sum
 
 
 @gluon.jit
@@ -182,7 +202,7 @@ def _consume(
         query_stage = served % queries[0].shape[0]
         output = gl.zeros([ROWS, DIM], gl.float32, output_layout)
         running_max = gl.full([ROWS], -INFINITY, gl.float32, gl.SliceLayout(1, score_layout))
-        running_sum = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, score_layout))
+        running_sum = _thread_sums(zeros)
         if tiles[3] == tiles[0]:
             signal(queries[3].index(query_stage))
         else:
@@ -199,7 +219,7 @@ def _consume(
                 if TAKE_TURNS:
                     mbarrier.wait(turns.index(SIDE), (passes & 1) ^ (SIDE == 0))
                 scoring = warpgroup_mma(query_tile, key_tile, zeros, use_acc=False, is_async=True)
-                output *= gl.convert_layout(rescale, by_row)[:, None]
+                output *= gl.convert_layout(pinned(rescale), by_row)[:, None]  # under the scores' product
                 mixing = warpgroup_mma(weights, value_tile, output, is_async=True)
                 if TAKE_TURNS:
                     signal(turns.index(1 - SIDE))
@@ -219,7 +239,8 @@ def _consume(
 
         if count > 0:
             place = row * heads + head
-            normaliser, row_lse = finish_softmax(running_max, running_sum, sink_logit)
+            total = gl.convert_layout(gl.sum(running_sum, 1), running_max.type.layout)
+            normaliser, row_lse = finish_softmax(running_max, total, sink_logit)
             local = gl.arange(0, ROWS, gl.SliceLayout(1, score_layout))
             gl.store(lse + place + local * heads, row_lse, local < count)
             normaliser = gl.convert_layout(normaliser, by_row)[:, None]

@@ -35,7 +35,7 @@ def _quantize_kernel(
     feature = tl.arange(0, WIDTH).to(tl.int64)[None, :]
     if ROTATE:
         tile = tl.zeros((ROWS, WIDTH), tl.float32)
-        for start in tl.static_range(0, DIM, STEP):
+        for start in range(0, DIM, STEP):
             part = start + tl.arange(0, STEP).to(tl.int64)[None, :]
             piece = tl.load(source + part * strides[2], present & (part < DIM), 0.0)
             tile = dot(piece, _hadamard_rows(start, WIDTH).to(piece.dtype), tile)
