@@ -81,13 +81,13 @@ def page_text() -> str:
 def _plot() -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in published()[1] if len(row["results"]) > 1]
+    rows = [row for row in published()[1] if not all(name.startswith(OURS) for name in row["results"])]
     figure = Figure(figsize=(9, 1 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
         times = {name: result["ms"] for name, result in row["results"].items()}
         ours = times.pop(OURS)
-        peer = min(times, key=times.get)
+        peer = min((name for name in times if not name.startswith(OURS)), key=times.get)
         colour = f"C{list(OPERATORS).index(row['operator'])}"
         bar = axes.barh(place, times[peer] / ours - 1, left=1, color=colour)
         axes.bar_label(bar, [f"{times[peer] / ours:.2f}x {peer}"], padding=3, fontsize=7)

@@ -14,6 +14,7 @@ from longspan.core.memory import peak_bytes
 
 SECONDS_PER_CONTENDER = 0.1  # as in triton.testing.do_bench; a slow one stops here, once it has LEAST_REPEATS
 LEAST_REPEATS = 3
+REST_SECONDS = 0.5  # before each trial, so that it does not inherit the power limit that the last one ran into
 
 
 @functools.cache
@@ -89,6 +90,8 @@ def measure(trial: Trial, repeats: int) -> dict[str, dict[str, float]]:
     for run in trial.contenders.values():
         run()  # compiles, and lets libraries take their own workspaces
     memory = {name: _checked_mib(trial, name, run) for name, run in trial.contenders.items()}
+    torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
     results = {}
     for name, times in alternate(trial.contenders, repeats, trial.clock).items():
         low, median, high = statistics.quantiles(times, method="inclusive")

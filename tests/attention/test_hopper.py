@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 from tests.attention.cases import attend, check, operands, upstream_for
 from tests.attention.test_results import MASKS
@@ -76,3 +77,31 @@ def test_deterministic_gradients_repeat():
 def test_a_shape_it_does_not_take_says_so():
     with pytest.raises(ValueError, match=r"head dims of 64 or 128, got torch\.bfloat16 with 32 and 32"):
         attend(HOPPER)(**inputs_for(3, 3, 32))
+
+
+def test_graph_replay_and_the_global_determinism_switch():
+    inputs, fresh = inputs_for(600, 600), inputs_for(600, 600)
+    offsets, other_offsets = HOPPER.ints([0, 200, 600]), HOPPER.ints([0, 450, 590])
+    torch.use_deterministic_algorithms(True)
+    try:
+        expected = results_and_gradients(attend(HOPPER, cu_seqlens_q=other_offsets), fresh, None)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            captured = results_and_gradients(attend(HOPPER, cu_seqlens_q=offsets), inputs, None)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    offsets.copy_(other_offsets)
+    for name in inputs:
+        inputs[name].copy_(fresh[name])
+    for _ in range(2):  # the counter that deals tasks must start afresh
+        graph.replay()
+        assert_identical(captured, expected)
+
+
+def test_new_lengths_compile_nothing(monkeypatch):
+    results_and_gradients(attend(HOPPER, causal=True), inputs_for(100, 100), None)
+    compilations = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compilations.append(call["repr"]))
+    for tokens in range(1, 1400, 7):
+        results_and_gradients(attend(HOPPER, causal=True), inputs_for(tokens, tokens), None)
+    assert not compilations

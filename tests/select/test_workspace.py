@@ -70,3 +70,11 @@ def test_model_sizes_within_the_default_workspace(backend, queries, keys):
     assert temporary_bytes(select, "cuda") <= 256 * 2**20
     rows = torch.linspace(0, queries - 1, 24).long()
     assert_best_within_rounding(select()[rows], dense_scores(q[rows], k, weights[rows]), starts[rows], ends[rows])
+
+
+@pytest.mark.gpu
+def test_ranges_may_stay_on_the_cpu():
+    inputs = operands(GPU, 70, 333, dtype=torch.bfloat16)
+    ranges = longspan.causal_ranges(torch.tensor([0, 100, 333]), 70, query_offset=263)
+    expected = longspan.select_topk(*inputs, *(bounds.cuda() for bounds in ranges), 24)
+    assert torch.equal(longspan.select_topk(*inputs, *ranges, 24), expected)

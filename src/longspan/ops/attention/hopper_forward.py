@@ -42,8 +42,7 @@ ROWS = gl.constexpr(64)  # queries per consumer
 KEYS = gl.constexpr(128)
 CONSUMERS = gl.constexpr(2)
 NOTE = gl.constexpr(32)  # integers that describe a task to the consumers, one to a lane
-# By head dim: (key stages, query stages, whether the consumers take turns at the tensor cores).
-OPTIONS = {64: (4, 2, True), 128: (3, 1, False)}
+RING_STAGES = {64: (4, 2), 128: (3, 1)}  # by head dim: of keys, and of queries
 
 
 @gluon.jit
@@ -181,8 +180,8 @@ def _weigh(
 @gluon.jit
 def _consume(
     entries: gl.tensor, results: gl.tuple, queries: gl.tuple, ring: gl.tuple,
-    turns: gl.shared_memory_descriptor, scale: gl.tensor, softcap: gl.tensor,
-    SIDE: gl.constexpr, TAKE_TURNS: gl.constexpr,
+    scale: gl.tensor, softcap: gl.tensor,
+    SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     out, lse, sink, heads = results
     DIM: gl.constexpr = queries[0].shape[2]
@@ -192,7 +191,7 @@ def _consume(
     by_row: gl.constexpr = gl.SliceLayout(1, output_layout)
     as_operand: gl.constexpr = gl.DotOperandLayout(0, output_layout, 2)
     zeros = gl.zeros([ROWS, KEYS], gl.float32, score_layout)
-    step, served, passes = 0, 0, 0
+    step, served = 0, 0
     note = _next_note(served, queries)
     while _field(note, 2) > 0:
         head, row, count = _field(note, 0), _field(note, 1).to(gl.int64) + SIDE * ROWS, _field(note, 2) - SIDE * ROWS
@@ -216,21 +215,18 @@ def _consume(
 
             for tile in range(tiles[0] + 1, tiles[3]):
                 key_tile, value_tile = _filled_stage(ring, step)
-                if TAKE_TURNS:
-                    mbarrier.wait(turns.index(SIDE), (passes & 1) ^ (SIDE == 0))
                 scoring = warpgroup_mma(query_tile, key_tile, zeros, use_acc=False, is_async=True)
                 output *= gl.convert_layout(pinned(rescale), by_row)[:, None]  # under the scores' product
                 mixing = warpgroup_mma(weights, value_tile, output, is_async=True)
-                if TAKE_TURNS:
-                    signal(turns.index(1 - SIDE))
                 exact, rescale, running_max, running_sum = _weigh(
                     warpgroup_mma_wait(1, [scoring]), running_max, running_sum, tile, tiles, entries, mask,
                     scale, softcap, dtype, SIDE,
                 )  # fmt: skip
-                _filled_stage(ring, step)  # long true, but its branch stops ptxas from hoisting the next wait
+                if DIM > 64:  # a narrower product is over before the exponentials begin
+                    _filled_stage(ring, step)  # long true, but its branch stops ptxas from hoisting the next wait
                 output = warpgroup_mma_wait(0, [mixing])
                 weights = gl.convert_layout(exact.to(dtype), as_operand)
-                step, passes = _release(ring, step), passes + 1
+                step = _release(ring, step)
 
             signal(queries[3].index(query_stage))
             output *= gl.convert_layout(rescale, by_row)[:, None]
@@ -260,7 +256,7 @@ def _forward_kernel(
     sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor, heads: gl.tensor, group: gl.tensor,
     scale: gl.tensor, softcap: gl.tensor, left: gl.tensor, right: gl.tensor,
     PADDED: gl.constexpr, DIM: gl.constexpr,
-    STAGES: gl.constexpr, QUERY_STAGES: gl.constexpr, TAKE_TURNS: gl.constexpr,
+    STAGES: gl.constexpr, QUERY_STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = out.dtype.element_ty
     queries = (
@@ -275,15 +271,14 @@ def _forward_kernel(
         new_barriers(STAGES, 2),  # filled: with keys and with values
         new_barriers(STAGES, CONSUMERS),  # emptied
     )
-    turns = new_barriers(CONSUMERS, 1)
     q, k, v = (q_descriptor, q_base, q_strides), (k_descriptor, k_base, k_strides), (v_descriptor, v_base, v_strides)
     packing = (query_offsets, key_bounds, sequences, query_tokens, key_tokens, left, right)
     schedule = (slots, heads, group, tasks, entries, packing)
     results = (out, lse, sink, heads)
     gl.warp_specialize(
         [
-            (_consume, (entries, results, queries, ring, turns, scale, softcap, gl.constexpr(0), TAKE_TURNS)),
-            (_consume, (entries, results, queries, ring, turns, scale, softcap, gl.constexpr(1), TAKE_TURNS)),
+            (_consume, (entries, results, queries, ring, scale, softcap, gl.constexpr(0))),
+            (_consume, (entries, results, queries, ring, scale, softcap, gl.constexpr(1))),
             (_load, (claimed, schedule, q, k, v, queries, ring, PADDED)),
         ],
         [4, 4],
@@ -302,5 +297,5 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
         problem.query_offsets, problem.key_bounds,
         problem.sequences, tokens, k.shape[-3], heads, heads // k.shape[-2],
         problem.scale, problem.softcap or None, problem.left, problem.right,
-        problem.padded, dim, *OPTIONS[dim], num_warps=4,
+        problem.padded, dim, *RING_STAGES[dim], num_warps=4,
     )  # fmt: skip

@@ -136,9 +136,10 @@ def _score(
                 _prefetch_task(gl.minimum(task + gl.num_programs(0), schedule[0] - 1), schedule, q, q_strides, DIM)
             scores = gl.zeros([TILE, TILE], gl.float32, layout)
             for half in gl.static_range(2):
+                mbarrier.wait(filled.index((step & 1) * 2 + half), step >> 1 & 1)
+            fence_async_shared()  # the copies are ordinary stores, and the tensor cores read them
+            for half in gl.static_range(2):
                 slot = (step & 1) * 2 + half
-                mbarrier.wait(filled.index(slot), step >> 1 & 1)
-                fence_async_shared()  # the copies are ordinary stores, and the tensor cores read them
                 query_half, key_half = queries[0].slice(half * HALF, HALF, 1), halves.index(slot).permute((1, 0))
                 scores = warpgroup_mma(query_half, key_half, scores, use_acc=half > 0, is_async=True)
                 if half == 0 and DIM > VALUES:
