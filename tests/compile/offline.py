@@ -7,6 +7,7 @@ pipelining, and most of the shared memory, would disappear. Needs TRITON_INTERPR
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -15,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from longspan.core import backends
 
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 # architecture: (target, shared memory a program may use)
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024),
@@ -53,6 +55,6 @@ def resources(kernel):
         with tempfile.NamedTemporaryFile() as file:
             file.write(kernel.asm["cubin"])
             file.flush()
-            report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+            report = subprocess.check_output([CUOBJDUMP, "-res-usage", file.name], text=True)
         usage["registers"], usage["spilled"] = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
     return usage
