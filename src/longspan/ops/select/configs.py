@@ -48,3 +48,10 @@ def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:
 def list_width(topk: int) -> int:
     """Slots for one row's winners. A program holds GROUP times as many candidates in registers."""
     return 2048 if topk <= 2048 else 4096
+
+
+def choice_warps(architecture: str, width: int) -> int:
+    """For the portable choice kernel."""
+    if not architecture.startswith("sm_"):
+        return 16  # other vendors' warps may have 64 threads, and a program has at most 1,024
+    return 32 if architecture in ("sm_100", "sm_120") else width // 128  # those two spill with fewer

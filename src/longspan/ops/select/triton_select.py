@@ -18,8 +18,9 @@ from longspan.ops.select.triton_score import Scorer, Workspace
 
 def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
     q, keys = problem.q, problem.k.shape[0]
-    config = configs.config_for(target_of(q.device).architecture, q.element_size(), q.shape[2])
-    tiles = config.decode if q.shape[0] <= configs.DECODE_QUERIES else config.score
+    architecture, decoding = target_of(q.device).architecture, q.shape[0] <= configs.DECODE_QUERIES
+    config = configs.config_for(architecture, q.element_size(), q.shape[2])
+    tiles = config.decode if decoding else config.score
     width = configs.list_width(problem.topk)
     panel = min(GROUP * GROUP * width, ceil_div(keys, 1024) * 1024)
 
@@ -35,9 +36,7 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -
 
     scorer = Scorer(problem, workspace, tiles, config.descriptors)
     choice = importlib.import_module(f"longspan.ops.select.{backend}_choose")
-    chooser = Series(
-        choice.choose_kernel, q.device, **choice.launch_options(width, q.shape[0] <= configs.DECODE_QUERIES)
-    )
+    chooser = Series(choice.choose_kernel, q.device, **choice.launch_options(architecture, width, decoding))
     outputs = (ids, scores, width, maxima_words > 0, merge_words > 0)
     for first in range(0, q.shape[0], step):
         rows = min(step, q.shape[0] - first)
