@@ -39,6 +39,9 @@ TUNED = {
     },
     "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(1, 1024, 4, 1)) for size in (1, 2, 4)},
 }
+# Warps of the choice kernel where its own count does not suit. Blackwell spills with fewer, and
+# 16 warps of 64 threads are all that an AMD program may have.
+CHOICE_WARPS = {"sm_100": 32, "sm_120": 32, "gfx90a": 16, "gfx942": 16, "gfx950": 16}
 
 
 def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:
@@ -48,10 +51,3 @@ def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:
 def list_width(topk: int) -> int:
     """Slots for one row's winners. A program holds GROUP times as many candidates in registers."""
     return 2048 if topk <= 2048 else 4096
-
-
-def choice_warps(architecture: str, width: int) -> int:
-    """For the portable choice kernel."""
-    if not architecture.startswith("sm_"):
-        return 16  # other vendors' warps may have 64 threads, and a program has at most 1,024
-    return 32 if architecture in ("sm_100", "sm_120") else width // 128  # those two spill with fewer

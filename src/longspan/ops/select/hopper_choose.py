@@ -77,6 +77,6 @@ def choose_kernel(
     )  # fmt: skip
 
 
-def launch_options(architecture: str, width: int, decoding: bool) -> dict[str, int]:
+def launch_options(width: int, decoding: bool) -> dict[str, int]:
     """A lone row waits mostly for its own instructions to arrive, so it takes many warps and short code."""
     return {"num_warps": 16 if decoding else width // 256, "maxnreg": 128}

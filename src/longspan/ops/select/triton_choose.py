@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 
 from longspan.device.maths import INFINITY
-from longspan.ops.select import configs
 from longspan.ops.select.triton_score import COUNTS, GROUP, WORDS, mark_absent, needs_groups, row_range, within_panel
 
 INTERPOLATIONS = tl.constexpr(16)  # smooth scores need about 8; bisection then ends within 32 more
@@ -212,5 +211,5 @@ def choose_kernel(
     )  # fmt: skip
 
 
-def launch_options(architecture: str, width: int, decoding: bool) -> dict[str, int]:
-    return {"num_warps": configs.choice_warps(architecture, width)}
+def launch_options(width: int, decoding: bool) -> dict[str, int]:
+    return {"num_warps": width // 128}

@@ -36,7 +36,9 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -
 
     scorer = Scorer(problem, workspace, tiles, config.descriptors)
     choice = importlib.import_module(f"longspan.ops.select.{backend}_choose")
-    chooser = Series(choice.choose_kernel, q.device, **choice.launch_options(architecture, width, decoding))
+    options = choice.launch_options(width, decoding)
+    options["num_warps"] = configs.CHOICE_WARPS.get(architecture, options["num_warps"])
+    chooser = Series(choice.choose_kernel, q.device, **options)
     outputs = (ids, scores, width, maxima_words > 0, merge_words > 0)
     for first in range(0, q.shape[0], step):
         rows = min(step, q.shape[0] - first)
