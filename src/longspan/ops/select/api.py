@@ -69,7 +69,7 @@ def select_topk(
         k_scale: `[Sk]`, multiplies each key's scores.
         query_chunk_size: the most rows to score at once.
         workspace_bytes: caps all temporary memory.
-        backend: `None` (the fastest that fits), `"reference"` or `"triton"`.
+        backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
         int32 ids `[S, 1, topk]`: `min(topk, range length)` in ascending order, then -1. With
