@@ -85,7 +85,7 @@ def _to_heads(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     for field, x in zip(record.fields(sent), tensors, strict=True):
         field.copy_(x.unflatten(1, (layout.ranks, -1)).transpose(0, 1))
     if layout.total:
-        dist.all_to_all_single(received, sent.flatten(0, 1), list(layout.sizes), group=peers.group)
+        dist.all_to_all_single(received, sent.flatten(0, 1), [*layout.sizes], [peers.rows] * layout.ranks, peers.group)
     del sent, field
     slots = layout.slots(record.device, padded=False)
     return [_in_token_order(field, slots) for field in record.fields(received)]
@@ -101,7 +101,7 @@ def _to_tokens(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
         else:
             field.index_copy_(0, slots, x)
     if layout.total:
-        dist.all_to_all_single(received.flatten(0, 1), sent, None, list(layout.sizes), group=peers.group)
+        dist.all_to_all_single(received.flatten(0, 1), sent, [peers.rows] * layout.ranks, [*layout.sizes], peers.group)
     del sent, field
     return [field.transpose(0, 1).contiguous().flatten(1, 2) for field in record.fields(received)]
 
