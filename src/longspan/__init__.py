@@ -1,6 +1,7 @@
 """Exact GPU operators for long-context models, with no queries x keys buffer."""
 
-from longspan import nn
+from longspan import nn, parallel
+from longspan.integrations.transformers import patch
 from longspan.ops.attention.api import RangePlan, attention, plan_ranges, range_attention
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.quantize.api import quantize_fp8
@@ -14,6 +15,8 @@ __all__ = [
     "causal_ranges",
     "indexer_loss",
     "nn",
+    "parallel",
+    "patch",
     "plan_ranges",
     "quantize_fp8",
     "range_attention",

@@ -1,0 +1,53 @@
+"""A DSA model's padding, cache and documents, as the selector's ranges.
+
+transformers caches index keys with the padding squeezed out: a row's `r`-th real token has rank `r`.
+Ranges and ids count in ranks, with the batch's rows laid end to end, `slots` apart.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import create_compression_mask
+
+from longspan.integrations.transformers import inputs
+from longspan.ops.select.api import causal_ranges
+
+LAYER_TYPE = "indexed_attention"
+
+
+class Layout(NamedTuple):
+    counts: Tensor  # [batch, slots + 1]: transformers' running count of real tokens, which its cache reads
+    starts: Tensor  # [batch * length]; the range of a padding token is empty
+    ends: Tensor
+    slot_of_rank: Tensor  # [batch * slots]: where the latent cache holds each rank; any slot for an unused rank
+
+
+def make_layout(counts: Tensor, length: int, documents: Tensor | None) -> Layout:
+    batch, slots = counts.shape[0], counts.shape[1] - 1
+    row_starts = torch.arange(batch, device=counts.device)[:, None] * slots
+    before, through = counts[:, slots - length : -1] + row_starts, counts[:, slots - length + 1 :] + row_starts
+    if documents is None:
+        starts = row_starts.expand(-1, length).flatten()
+    else:
+        starts = before.flatten()[causal_ranges(documents, batch * length)[0]]
+    ends = torch.where((through > before).flatten(), through.flatten(), starts)
+
+    ranks = torch.arange(slots, device=counts.device).repeat(batch, 1)
+    # The counts begin with one negative entry for each free slot of a static cache.
+    slot = torch.searchsorted(counts, ranks, right=True) - 1 + counts[:, :1]
+    return Layout(counts, starts.int(), ends.int(), (slot.clamp(0, slots - 1) + row_starts).flatten())
+
+
+def read_call(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Put a `Layout` where the layers expect their mask."""
+    given = inputs.checked_arguments(base.config, args, kwargs)
+    tokens, mask, cache = inputs.tokens_of(given), given.get("attention_mask"), inputs.cache_of(given)
+    if isinstance(mask, Tensor | None):
+        counts = create_compression_mask(base.config, tokens, None if mask is None else mask.bool(), cache)
+    else:  # `generate` has counted already
+        counts = mask.get(LAYER_TYPE) if isinstance(mask, dict) else mask
+        if not isinstance(counts, Tensor) or counts.dim() != 2:
+            raise inputs.unsupported_mask(counts)
+    layout = make_layout(counts, tokens.shape[1], inputs.document_offsets(given))
+    return (), given | {"attention_mask": {LAYER_TYPE: layout}}
