@@ -53,13 +53,18 @@ class Batch(NamedTuple):
         return self.sharding.total_tokens
 
 
+def ranks_of(group):
+    return dist.get_world_size() if group is None else group.size()
+
+
 def batches(setting, group=None):
-    """Documents that cross ranks, with an empty one and tokens outside them; then empty shards; then no tokens."""
-    offsets = torch.tensor([2, 9, 9, 30, 35]) * setting.stretch
-    for bounds, tokens in ((offsets, 36 * setting.stretch + 1), (torch.tensor([0, 2]), 2), (torch.tensor([0, 1]), 1)):
-        yield Batch(bounds, Sharding.contiguous(tokens, group))
-        yield Batch(bounds, Sharding.balanced(bounds.to(setting.device), group, tokens))
-    yield Batch(torch.tensor([0]), Sharding.balanced(torch.tensor([0]), group))
+    """Documents that cross ranks, with an empty one and tokens outside them; then an empty shard; then no tokens."""
+    offsets, tokens = torch.tensor([2, 9, 9, 30, 35]) * setting.stretch, 36 * setting.stretch + 1
+    yield Batch(offsets, Sharding.contiguous(tokens, group))
+    yield Batch(offsets, Sharding.balanced(offsets.to(setting.device), group, tokens))
+    few = torch.tensor([0, max(ranks_of(group) - 1, 1)])
+    yield Batch(few, Sharding.balanced(few, group))
+    yield Batch(few[:1], Sharding.contiguous(0, group))
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import longspan
 from longspan import parallel
-from tests.parallel.harness import batches, compare, recorded_collectives, shares, summed
+from tests.parallel.harness import batches, compare, ranks_of, recorded_collectives, shares, summed
 from tests.support.compare import results_and_gradients
 from tests.support.operators import assert_identical
 from tests.support.sites import strided
@@ -75,7 +75,7 @@ def split_and_gather(setting, group=None):
 
 
 def attention(setting, group=None):
-    ranks = dist.get_world_size(group)
+    ranks = ranks_of(group)
     heads = 2 * ranks
     for batch in batches(setting, group):
         run = partial(compare, setting, batch.sharding, "attention")

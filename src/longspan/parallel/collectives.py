@@ -50,8 +50,13 @@ class _Record:
         ]
 
 
-def _in_token_order(x: Tensor, slots: Tensor | None) -> Tensor:
-    return x if slots is None else x.index_select(0, slots)
+def take_rows(x: Tensor, rows: Tensor | None) -> Tensor:
+    """`None` takes all. fp8 goes as bytes, since torch's GPU gather does not list it in every version."""
+    if rows is None:
+        return x
+    if x.element_size() == 1 and not x.requires_grad:
+        return x.view(torch.uint8).index_select(0, rows).view(x.dtype)
+    return x.index_select(0, rows)
 
 
 def _all_gather(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -62,7 +67,7 @@ def _all_gather(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     if layout.total:
         dist.all_gather(list(received), sent, group=peers.group)
     slots = layout.slots(record.device, padded=True)
-    return [_in_token_order(field, slots).contiguous() for field in record.fields(received.flatten(0, 1))]
+    return [take_rows(field, slots).contiguous() for field in record.fields(received.flatten(0, 1))]
 
 
 def _reduce_scatter(peers: Peers, whole: Tensor) -> Tensor:
@@ -88,7 +93,7 @@ def _to_heads(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
         dist.all_to_all_single(received, sent.flatten(0, 1), [*layout.sizes], [peers.rows] * layout.ranks, peers.group)
     del sent, field
     slots = layout.slots(record.device, padded=False)
-    return [_in_token_order(field, slots) for field in record.fields(received)]
+    return [take_rows(field, slots) for field in record.fields(received)]
 
 
 def _to_tokens(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:

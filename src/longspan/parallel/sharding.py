@@ -85,7 +85,7 @@ class Sharding:
         layout = self._peers.layout
         if layout.in_order:
             return x.narrow(0, sum(self.sizes[: self.rank]), self._peers.rows)
-        return x.index_select(0, layout.positions(self.rank, x.device))
+        return collectives.take_rows(x, layout.positions(self.rank, x.device))
 
     @outside_graphs
     def gather(self, x: Tensor) -> Tensor:
