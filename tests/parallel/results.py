@@ -162,7 +162,8 @@ def indexer_loss(setting, group=None):
 def _operator_calls(setting, batch):
     """One call of each differentiable kind, as `compare` takes it."""
     tokens, options = batch.tokens, latent_options(setting)
-    inputs = attention_inputs(setting, tokens, 2 * len(batch.sharding.sizes), 1)
+    heads = 2 * len(batch.sharding.sizes)
+    inputs = attention_inputs(setting, tokens, heads, 1) | {"sink": setting.randn(heads, dtype=setting.wide)}
     yield "attention", inputs, {}, {"cu_seqlens_q": batch.offsets, "causal": True}
     yield "sparse_mla", latent_inputs(setting, tokens), {"indices": random_ids(setting, tokens)}, options
     for fixed in _loss_stages(setting, batch):
