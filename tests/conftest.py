@@ -1,5 +1,6 @@
 """Without a GPU the kernels run in Triton's interpreter. With one, `-m gpu` selects what runs on it."""
 
+import dataclasses
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS asks for this under deterministic algorithms
 torch.set_num_threads(1)  # pytest-xdist already fills the cores
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -15,11 +17,16 @@ settings.load_profile("seeded")
 
 
 def pytest_sessionstart():
-    """The interpreter rewires triton.language on every call of a helper; once a launch is enough."""
+    """Spare the interpreter work that changes no result."""
     if torch.cuda.is_available():
         return
     from triton.runtime import interpreter
 
+    # It tests every int32 sum for overflow, and then drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It rewires triton.language on every call of a helper; once a launch is enough.
     launch, rewire, rewired = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
 
     def rewire_once(function):
@@ -60,3 +67,11 @@ def gpu_memory_returned():
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def much_gpu_memory():
+    from tests.support.memory import large_allocation
+
+    with large_allocation("cuda", 30):
+        yield

@@ -35,15 +35,22 @@ def check(site, inputs, **options):
 
 
 def check_against(site, function, oracle, inputs, scale=None):
-    upstream, terms = upstream_for(site, inputs), {}
-    if site.backend != "reference" and inputs["q"].element_size() == 2:
-        wide = {name: x.double() for name, x in inputs.items()}
-        out, mean_key = oracle(**wide)[0], oracle(**wide | {"v": wide["k"]})[0]
-        scale = inputs["q"].shape[-1] ** -0.5 if scale is None else scale
-        terms["gradient of q"] = delta_terms(out, upstream[0], mean_key, scale)
-        # The same term reaches each key through its probabilities, times the query. Roundings are
-        # independent, so they add in squares; the gradient of v is the sum that probabilities weight.
-        v = wide["v"].requires_grad_()
-        squares = delta_terms(out, upstream[0], wide["q"], scale).square()[..., None].expand_as(out)
-        terms["gradient of k"] = torch.autograd.grad(oracle(**wide)[0], v, squares)[0][..., 0].sqrt()
+    upstream = upstream_for(site, inputs)
+    sixteen_bit_kernel = site.backend != "reference" and inputs["q"].element_size() == 2
+    terms = rounded_terms(oracle, inputs, upstream, scale) if sixteen_bit_kernel else {}
     return assert_matches_oracle(function, oracle, inputs, upstream, terms)
+
+
+def rounded_terms(oracle, inputs, upstream, scale):
+    """What a kernel's backward takes from its saved, rounded output."""
+    wide = {name: x.double() for name, x in inputs.items()}
+    out, mean_key = oracle(**wide)[0], oracle(**wide | {"v": wide["k"]})[0]
+    scale = inputs["q"].shape[-1] ** -0.5 if scale is None else scale
+    # The same term reaches each key through its probabilities, times the query. Roundings are
+    # independent, so they add in squares; the gradient of v is the sum that probabilities weight.
+    v = wide["v"].requires_grad_()
+    squares = delta_terms(out, upstream[0], wide["q"], scale).square()[..., None].expand_as(out)
+    return {
+        "gradient of q": delta_terms(out, upstream[0], mean_key, scale),
+        "gradient of k": torch.autograd.grad(oracle(**wide)[0], v, squares)[0][..., 0].sqrt(),
+    }

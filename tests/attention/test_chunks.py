@@ -4,11 +4,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import longspan
 from tests.attention.cases import attend, operands, upstream_for
 from tests.support.compare import results_and_gradients
 from tests.support.memory import temporary_bytes
-from tests.support.sites import every_dtype, everywhere, on
+from tests.support.sites import every_dtype, on
 
 
 class ScoreProducts(TorchDispatchMode):
@@ -45,15 +44,6 @@ def test_chunk_size_changes_only_rounding(site, dtype, chunk):
     for name, expected in whole.items():
         step = 1e-5 if expected.dtype == torch.float32 else torch.finfo(dtype).eps
         torch.testing.assert_close(chunked[name], expected, rtol=step, atol=2e-6)
-
-
-@everywhere
-def test_nothing_the_size_of_queries_by_keys_is_saved(site):
-    inputs = {name: x.requires_grad_() for name, x in operands(site, 200, 200, 2, 1, 16).items()}
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
-        longspan.attention(**inputs, query_chunk_size=16, backend=site.backend)
-    assert 0 < sum(saved) <= 4 * inputs["q"].numel() < 200 * 200
 
 
 @on("reference")

@@ -9,9 +9,8 @@ from longspan.device.launch import Target
 from longspan.ops.attention import triton_decode
 from tests.attention.cases import attend, operands
 from tests.attention.oracle import dense_attention
-from tests.support.compare import assert_accurate
+from tests.support.compare import assert_accurate, assert_identical
 from tests.support.memory import temporary_bytes
-from tests.support.operators import assert_identical
 from tests.support.sites import Site, on, strided
 
 
@@ -72,17 +71,3 @@ def test_one_query_against_a_long_cache_repeats_in_bounded_memory(backend, merge
     assert_identical(check(site, inputs), attend(site)(**inputs))
     assert merges.called
     assert temporary_bytes(lambda: attend(site)(**inputs), site.device) <= 4 * 2**20
-
-
-@pytest.mark.gpu
-def test_a_captured_graph_follows_growing_spans():
-    site = Site("triton", "cuda")
-    inputs = operands(site, 3, (3, 800), sinks=None, dtype=torch.float16)
-    options = {"cu_seqlens_q": site.ints([0, 1, 2, 3]), "key_spans": site.ints([[0, 1], [5, 20], [9, 9]])}
-    check(site, inputs, **options)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = attend(site, **options)(**inputs)
-    options["key_spans"][:, 1] += 700
-    graph.replay()
-    assert_identical(captured, check(site, inputs, **options))

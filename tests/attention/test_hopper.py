@@ -2,13 +2,11 @@
 
 import pytest
 import torch
-import triton
 
 from tests.attention.cases import attend, check, operands, upstream_for
 from tests.attention.test_results import MASKS
 from tests.support.compare import results_and_gradients
-from tests.support.operators import assert_identical
-from tests.support.sites import Site, far_apart, strided
+from tests.support.sites import Site
 
 pytestmark = pytest.mark.gpu
 HOPPER = Site("hopper", "cuda")
@@ -44,9 +42,8 @@ def test_padded_caches_stored_head_first():
     check(HOPPER, inputs, cu_seqlens_q=HOPPER.ints([1, 2, 400, 480]), key_spans=spans, causal=True)
 
 
-@pytest.mark.parametrize("layout", [strided, far_apart, lambda x: x[:1].expand(3, -1, -1)])
-def test_any_strides(layout):
-    check(HOPPER, {name: x if name == "sink" else layout(x) for name, x in inputs_for(3, 3).items()})
+def test_tokens_at_a_stride_of_zero_which_tma_cannot_take():
+    check(HOPPER, {name: x if name == "sink" else x[:1].expand_as(x) for name, x in inputs_for(3, 3).items()})
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
@@ -67,41 +64,6 @@ def test_nan_stays_in_its_sequence_or_outside_the_offsets():
         assert torch.equal(clean[name][kept], dirty[name][kept]), name
 
 
-def test_deterministic_gradients_repeat():
-    inputs = inputs_for(4000, 4000)
-    first, *others = (results_and_gradients(attend(HOPPER, deterministic=True), inputs, None) for _ in range(5))
-    for other in others:
-        assert_identical(other, first)
-
-
 def test_a_shape_it_does_not_take_says_so():
     with pytest.raises(ValueError, match=r"head dims of 64 or 128, got torch\.bfloat16 with 32 and 32"):
         attend(HOPPER)(**inputs_for(3, 3, 32))
-
-
-def test_graph_replay_and_the_global_determinism_switch():
-    inputs, fresh = inputs_for(600, 600), inputs_for(600, 600)
-    offsets, other_offsets = HOPPER.ints([0, 200, 600]), HOPPER.ints([0, 450, 590])
-    torch.use_deterministic_algorithms(True)
-    try:
-        expected = results_and_gradients(attend(HOPPER, cu_seqlens_q=other_offsets), fresh, None)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            captured = results_and_gradients(attend(HOPPER, cu_seqlens_q=offsets), inputs, None)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    offsets.copy_(other_offsets)
-    for name in inputs:
-        inputs[name].copy_(fresh[name])
-    for _ in range(2):  # the counter that deals tasks must start afresh
-        graph.replay()
-        assert_identical(captured, expected)
-
-
-def test_new_lengths_compile_nothing(monkeypatch):
-    results_and_gradients(attend(HOPPER, causal=True), inputs_for(100, 100), None)
-    compilations = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compilations.append(call["repr"]))
-    for tokens in range(1, 1400, 7):
-        results_and_gradients(attend(HOPPER, causal=True), inputs_for(tokens, tokens), None)
-    assert not compilations

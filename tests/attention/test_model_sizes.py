@@ -40,21 +40,3 @@ def test_65536_sequences():
     torch.testing.assert_close(out, inputs["v"])
     out.backward(out.detach())
     torch.testing.assert_close(inputs["v"].grad, inputs["v"])
-
-
-def test_offsets_on_the_gpu_are_clamped_and_on_the_cpu_are_uploaded():
-    inputs = operands(GPU, 100, 100)
-    wild = GPU.ints([-5, 40, 10, 2**40, 70], torch.int64)
-    tame = torch.tensor([0, 40, 40, 100, 100])
-    assert torch.equal(longspan.attention(**inputs, cu_seqlens_q=wild), longspan.attention(**inputs, cu_seqlens_q=tame))
-
-
-def test_cpu_offsets_can_be_captured_in_a_graph():
-    inputs, offsets = operands(GPU, 100, 100), torch.tensor([0, 40, 100])
-    expected = longspan.attention(**inputs, cu_seqlens_q=offsets)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = longspan.attention(**inputs, cu_seqlens_q=offsets)
-    longspan.attention(**inputs, cu_seqlens_q=torch.tensor([0, 7, 100]))  # must not reuse the graph's staging
-    graph.replay()
-    assert torch.equal(out, expected)

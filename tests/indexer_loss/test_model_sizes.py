@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from tests.indexer_loss.cases import TRAINED, arguments, both_stages, check, everything, exact_lse
+from tests.indexer_loss.cases import arguments, both_stages, check, everything, exact_lse
 from tests.indexer_loss.oracle import dense_loss
 from tests.support.compare import assert_accurate
 from tests.support.memory import temporary_bytes
-from tests.support.operators import assert_identical
 from tests.support.sites import Site
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +24,7 @@ def test_glm_heads(stage):
 
 
 @pytest.mark.parametrize(("stage", "tokens"), [("sparse", 163_840), ("dense", 65_536)])
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_memory_and_the_last_rows_of_a_long_input(stage, tokens):
     def randn(*shape):
         return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
@@ -47,17 +47,3 @@ def test_memory_and_the_last_rows_of_a_long_input(stage, tokens):
     last = {name: x[-4:] for name, x in rows.items()} | keys | {"sink": torch.zeros(64, device="cuda")}
     exact = dense_loss(**last | {"index_q": last["index_q"].double()})
     assert_accurate(kept["result 0"][-4:], exact, exact, precision=torch.float16)
-
-
-@both_stages
-def test_a_graph_replays_with_another_upstream_gradient(stage):
-    call = arguments(GPU, stage)
-    upstream, fresh = GPU.randn(2, 6)
-    expected = everything(GPU, call, fresh, deterministic=True)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = everything(GPU, call, upstream, deterministic=True)
-    upstream.copy_(fresh)
-    graph.replay()
-    assert_identical(captured, expected)
-    assert all(captured[f"gradient of {name}"].any() for name in TRAINED)

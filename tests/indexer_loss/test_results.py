@@ -6,10 +6,9 @@ import torch
 from longspan.ops.indexer_loss import configs, reference
 from tests.indexer_loss.cases import TRAINED, arguments, both_stages, check, everything, exact_lse, indexer_loss
 from tests.indexer_loss.oracle import dense_loss
-from tests.support.compare import assert_accurate
+from tests.support.compare import assert_accurate, assert_identical
 from tests.support.memory import temporary_bytes
-from tests.support.operators import assert_identical
-from tests.support.sites import Site, everywhere, far_apart, on, strided
+from tests.support.sites import Site, everywhere, on, strided
 
 
 def empty_row(call, row):
@@ -130,15 +129,6 @@ def test_a_loss_times_zero_gives_zeros_and_attention_gets_no_gradient(site, stag
 
 @everywhere
 @both_stages
-def test_backward_twice(site, stage):
-    call = arguments(site, stage)
-    leaves = [call[name].requires_grad_() for name in TRAINED]
-    total = indexer_loss(**call, deterministic=True, backend=site.backend).sum()
-    assert_identical(torch.autograd.grad(total, leaves, retain_graph=True), torch.autograd.grad(total, leaves))
-
-
-@everywhere
-@both_stages
 def test_float16_keeps_a_tiny_upstream_gradient(site, stage):
     call = arguments(site, stage)
     call["index_q"] *= 2**10
@@ -164,17 +154,6 @@ def test_nothing_to_do(site, stage, sizes):
     results = everything(site, call)
     assert results["result 0"].shape == (len(call["q"]),)
     assert not any(x.any() for x in results.values())
-
-
-@on("triton")
-@both_stages
-@pytest.mark.parametrize("names", [("index_q", "q"), ("index_k", "kv")], ids="-".join)
-def test_rows_past_2_to_the_31(site, stage, names):
-    if site.device == "cuda":
-        pytest.skip("the interpreter shows 32-bit wrap-around, and a GPU would need gigabytes")
-    call = arguments(site, stage, 3, 3)
-    far = call | {name: far_apart(call[name]) for name in names}
-    assert_identical(everything(site, far), everything(site, call))
 
 
 @both_stages

@@ -35,3 +35,19 @@ def assert_best_within_rounding(ids, scores, starts, ends, tolerance=1e-5):
     worst_chosen = scores.where(chosen, torch.inf).amin(1)
     best_left = scores.where(in_range & ~chosen, -torch.inf).amax(1)
     assert (best_left <= worst_chosen + 2 * tolerance * scores.where(in_range, 0).abs().amax(1)).all()
+
+
+def butterflies(x):
+    """The orthonormal Hadamard transform by its fast algorithm."""
+    span = 1
+    while span < x.shape[-1]:
+        left, right = x.unflatten(-1, (-1, 2, span)).unbind(-2)
+        x, span = torch.stack([left + right, left - right], -2).flatten(-3), 2 * span
+    return x * x.shape[-1] ** -0.5
+
+
+def scaled_for_fp8(x, rotate):
+    """Each vector, rotated and rounded to its dtype, over the least power of two that fits it into fp8; and those."""
+    rotated = (butterflies(x.float()) if rotate else x).to(x.dtype).double()
+    scales = (rotated.abs().amax(-1).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    return (rotated / scales[..., None]).float(), scales.float()

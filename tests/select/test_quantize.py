@@ -5,16 +5,8 @@ import torch
 
 import longspan
 from tests.select.cases import operands
+from tests.select.oracle import scaled_for_fp8
 from tests.support.sites import Site, everywhere, strided
-
-
-def butterflies(x):
-    """The orthonormal Hadamard transform by its fast algorithm."""
-    span = 1
-    while span < x.shape[-1]:
-        left, right = x.unflatten(-1, (-1, 2, span)).unbind(-2)
-        x, span = torch.stack([left + right, left - right], -2).flatten(-3), 2 * span
-    return x * x.shape[-1] ** -0.5
 
 
 @everywhere
@@ -26,10 +18,8 @@ def test_values_are_the_rounded_rotation_over_the_least_power_of_two(site, shape
     x[:1] = 0
     values, scales = longspan.quantize_fp8(x, rotate=rotate, backend=site.backend)
     assert (values.dtype, scales.dtype) == (torch.float8_e4m3fn, torch.float32)
-    rotated = (butterflies(x.float()) if rotate else x).half().double()
-    expected_scales = (rotated.abs().amax(-1).clamp(min=1e-4) / 448).log2().ceil().exp2().float()
+    scaled, expected_scales = scaled_for_fp8(x, rotate)
     assert torch.equal(scales, expected_scales)
-    scaled = (rotated / scales[..., None]).float()
     if site != ("triton", "cpu"):  # the interpreter's fp8 rounding drops the carry into the exponent
         assert torch.equal(values.float(), scaled.to(values.dtype).float())
     representable = scaled.to(values.dtype).float() == scaled

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import longspan
 from tests.select.cases import everywhere, exact_operands, operands, select_given_scores
 from tests.select.oracle import assert_best_within_rounding, dense_scores, stable_topk
-from tests.support.sites import every_dtype, far_apart, on, strided
+from tests.support.compare import assert_identical
+from tests.support.sites import on
 
 
 def check_exact(site, inputs, starts, ends, topk, **options):
@@ -137,25 +138,8 @@ def test_the_key_at_the_end_of_a_range_stays_out(site):
 
 
 @everywhere
-@every_dtype
-def test_any_strides_and_wild_int64_ranges(site, dtype):
-    inputs = [strided(x) for x in exact_operands(site, 66, 90, dtype=dtype)]
-    starts = strided(site.ints([-(2**40), 2**32 + 3, 50] * 22, torch.int64))
-    ends = strided(site.ints([2**32 + 3, 80, 10] * 22, torch.int64))
-    check_exact(site, inputs, starts, ends, 7)
-
-
-@everywhere
-@pytest.mark.parametrize("which", [0, 1])
-def test_rows_two_to_the_thirty_apart(site, which):
-    inputs = list(exact_operands(site, 3, 3, dtype=torch.float16))
-    inputs[which] = far_apart(inputs[which])
-    check_exact(site, inputs, site.ints([0] * 3), site.ints([3] * 3), 2)
-
-
-@everywhere
-@pytest.mark.parametrize(("queries", "keys"), [(0, 0), (0, 4), (4, 0)])
-def test_no_tokens(site, queries, keys):
+@pytest.mark.parametrize(("queries", "keys"), [(0, 4), (4, 0)])
+def test_no_tokens_on_one_side(site, queries, keys):
     check_exact(site, exact_operands(site, queries, keys), site.ints([0] * queries), site.ints([9] * queries), 3)
 
 
@@ -185,3 +169,24 @@ def test_causal_ranges(site):
     assert starts.dtype == ends.dtype == torch.int32
     assert starts.tolist() == [0, 2, 2, 4, 4, 4, 0, 0]
     assert ends.tolist() == [0, 3, 4, 5, 6, 7, 0, 0]
+
+
+@on("reference")
+def test_causal_ranges_trace_at_every_length(site):
+    torch.compiler.reset()
+    traced = torch.compile(longspan.causal_ranges, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens, stance in ((9, "default"), (14, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            actual = traced(site.ints([1, 5, tokens]), tokens)
+        assert_identical(actual, longspan.causal_ranges(site.ints([1, 5, tokens]), tokens))
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_of_causal_ranges_follows_its_offsets():
+    offsets, graph = torch.tensor([0, 3, 9], device="cuda"), torch.cuda.CUDAGraph()
+    longspan.causal_ranges(offsets, 9)
+    with torch.cuda.graph(graph):
+        captured = longspan.causal_ranges(offsets, 9)
+    offsets[1] = 5
+    graph.replay()
+    assert_identical(captured, longspan.causal_ranges(offsets, 9))

@@ -8,7 +8,7 @@ import torch
 
 import longspan
 from tests.select.cases import everywhere, exact_operands, operands
-from tests.select.oracle import assert_best_within_rounding, dense_scores
+from tests.select.oracle import assert_best_within_rounding, dense_scores, stable_topk
 from tests.support.memory import temporary_bytes
 from tests.support.sites import Site
 
@@ -73,8 +73,13 @@ def test_model_sizes_within_the_default_workspace(backend, queries, keys):
 
 
 @pytest.mark.gpu
-def test_ranges_may_stay_on_the_cpu():
-    inputs = operands(GPU, 70, 333, dtype=torch.bfloat16)
-    ranges = longspan.causal_ranges(torch.tensor([0, 100, 333]), 70, query_offset=263)
-    expected = longspan.select_topk(*inputs, *(bounds.cuda() for bounds in ranges), 24)
-    assert torch.equal(longspan.select_topk(*inputs, *ranges, 24), expected)
+@pytest.mark.usefixtures("much_gpu_memory")
+@pytest.mark.parametrize("backend", ["triton", "hopper"])
+def test_more_than_2_to_the_31_ids(backend):
+    queries = 2**20 + 70
+    q, k, weights = exact_operands(GPU, queries, 3000, dtype=torch.bfloat16)
+    starts, ends = torch.zeros(2, queries, dtype=torch.int32, device="cuda")
+    ends[-70:] = 3000
+    ids = longspan.select_topk(q, k, weights, starts, ends, 2048, backend=backend)
+    expected = stable_topk(dense_scores(q[-70:], k, weights[-70:], scale=1.0), starts[-70:], ends[-70:], 2048)
+    assert torch.equal(ids[-70:], expected) and ids[:-70].max() == -1

@@ -40,8 +40,13 @@ def attend(site, indices, scale=SCALE, value_dim=512, **options):
 
 def check(site, inputs, indices, scale=SCALE, value_dim=512, upstream=None, **options):
     oracle = partial(dense_sparse_mla, indices=indices, scale=scale, value_dim=value_dim)
-    upstream, terms = upstream or upstream_for(site, inputs, value_dim), {}
-    if site.backend != "reference" and inputs["q"].element_size() == 2:
-        mean_key = oracle(**{name: x.double() for name, x in inputs.items()}, value_dim=inputs["q"].shape[2])[0]
-        terms["gradient of q"] = delta_terms(mean_key[..., :value_dim], upstream[0], mean_key, scale)
+    upstream = upstream or upstream_for(site, inputs, value_dim)
+    sixteen_bit_kernel = site.backend != "reference" and inputs["q"].element_size() == 2
+    terms = rounded_terms(oracle, inputs, upstream, scale) if sixteen_bit_kernel else {}
     return assert_matches_oracle(attend(site, indices, scale, value_dim, **options), oracle, inputs, upstream, terms)
+
+
+def rounded_terms(oracle, inputs, upstream, scale):
+    """What a kernel's backward takes from its saved, rounded output."""
+    mean_key = oracle(**{name: x.double() for name, x in inputs.items()}, value_dim=inputs["q"].shape[2])[0]
+    return {"gradient of q": delta_terms(mean_key[..., : upstream[0].shape[2]], upstream[0], mean_key, scale)}

@@ -1,14 +1,12 @@
 """Sparse MLA at the models' sizes, and its memory."""
 
 import pytest
-import torch
 
 from longspan.ops.sparse_mla import reference
 from tests.sparse_mla.cases import SCALE, attend, check, everywhere, operands, random_ids, upstream_for
 from tests.sparse_mla.oracle import dense_sparse_mla
-from tests.support.compare import assert_accurate, results_and_gradients
+from tests.support.compare import assert_accurate, assert_identical, results_and_gradients
 from tests.support.memory import temporary_bytes
-from tests.support.operators import assert_identical
 from tests.support.sites import Site
 
 MIB = 2**20
@@ -39,27 +37,8 @@ def test_crowded_keys_get_repeatable_gradients(site):
 
 
 @everywhere
-def test_70000_tokens_pass_2_to_the_31_elements(site, gpu_kernels):
-    tokens, last = 70_000, 40
-    inputs = operands(site, last, 500, heads=64)
-    ids, upstream = random_ids(site, inputs, 64), upstream_for(site, inputs)
-    expected = check(site, inputs, ids, upstream=upstream)
-
-    def at_the_end(rows, fill):
-        whole = rows.new_full((tokens, *rows.shape[1:]), fill)
-        whole[-last:] = rows
-        return whole
-
-    whole = inputs | {"q": at_the_end(inputs["q"], 0)}
-    actual = results_and_gradients(attend(site, at_the_end(ids, -1)), whole, [at_the_end(x, 0) for x in upstream])
-    for name, wanted in expected.items():
-        assert_accurate(actual[name][-len(wanted) :], wanted, wanted, name, torch.bfloat16)
-    assert not actual["gradient of q"][:-last].any()
-
-
-@everywhere
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_16k_needs_one_accumulator_row_statistics_and_256_mib(site, gpu_kernels, deterministic):
+def test_16k_needs_one_accumulator_row_statistics_and_256_mib(site, gpu_kernels, much_gpu_memory, deterministic):
     inputs = operands(site, 16_384, 16_384, heads=64)
     ids, upstream = random_ids(site, inputs, 2048, padding=0), upstream_for(site, inputs)
     run = attend(site, ids, deterministic=deterministic)

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from longspan.ops.sparse_mla import reference, triton_backward, triton_forward
 from tests.sparse_mla.cases import attend, check, everywhere, operands, random_ids, upstream_for
-from tests.support.compare import assert_accurate, results_and_gradients
-from tests.support.operators import assert_identical
-from tests.support.sites import ON_GPU, Site, far_apart, on, strided
+from tests.support.compare import assert_accurate, assert_identical, results_and_gradients
+from tests.support.sites import ON_GPU, Site, on
 
 either_sum = pytest.mark.parametrize("deterministic", [False, True], ids=["float sums", "repeatable sums"])
 
@@ -180,28 +179,6 @@ def test_the_global_switch_makes_the_sums_independent_of_order(site):
     finally:
         torch.use_deterministic_algorithms(False)
     assert_identical(actual["gradient of kv"], expected["gradient of kv"])
-
-
-@everywhere
-def test_any_strides(site):
-    dim, value_dim = (576, 512) if site.backend == "hopper" else (24, 16)
-    inputs = operands(site, 3, 20, heads=4, groups=2, dim=dim, dtype=torch.float16)
-    ids, upstream = strided(random_ids(site, inputs, 9)), [*map(strided, upstream_for(site, inputs, value_dim))]
-    check(site, {name: strided(x) for name, x in inputs.items()}, ids, value_dim=value_dim, upstream=upstream)
-
-
-@everywhere
-@pytest.mark.parametrize("name", ["q", "kv", "indices", "upstream"])
-def test_rows_2_to_the_30_apart(site, name):
-    inputs, ids = operands(site, 3, 3), site.ints([[[2, 0]], [[1, 2]], [[2, -1]]])
-    upstream = [*upstream_for(site, inputs)]
-    if name == "indices":
-        ids = far_apart(ids)
-    elif name == "upstream":
-        upstream[0] = far_apart(upstream[0])
-    else:
-        inputs[name] = far_apart(inputs[name])
-    check(site, inputs, ids, upstream=upstream)
 
 
 @on("triton")

@@ -3,6 +3,11 @@
 import torch
 
 FLOOR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2 * 2**-10, torch.bfloat16: 2 * 2**-7}
+FLOOR[torch.float8_e4m3fn] = 1e-3  # the selector's scores, as tensor cores sum them
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def assert_accurate(actual, exact, plain, name="result", precision=None, terms=None):
@@ -48,16 +53,19 @@ def results_and_gradients(function, inputs, upstream):
     }
 
 
-def assert_matches_oracle(function, oracle, inputs, upstream, terms=None):
-    """Forward and backward. The first input's dtype is the call's precision."""
-    precision = next(iter(inputs.values())).dtype
-    before = {name: x.clone() for name, x in inputs.items()}
-    actual = results_and_gradients(function, inputs, upstream)
+def assert_matches_oracle(function, oracle, inputs, upstream, terms=None, given=None):
+    """Forward and backward. The first input's dtype is the call's precision.
+
+    `function` gets `given`, if there are any: the inputs with NaN where they must not matter.
+    """
+    precision, given = next(iter(inputs.values())).dtype, given or inputs
+    before = {name: x.clone() for name, x in given.items()}
+    actual = results_and_gradients(function, given, upstream)
     exact = results_and_gradients(oracle, {name: x.double() for name, x in inputs.items()}, upstream)
     plain = results_and_gradients(oracle, inputs, upstream)
     for name in actual:
         assert_accurate(actual[name], exact[name], plain[name], name, precision, (terms or {}).get(name))
-    torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(given, before, rtol=0, atol=0, equal_nan=True)
     return actual
 
 
@@ -68,3 +76,13 @@ def delta_terms(out, upstream, mean_key, scale):
     Like every flash backward, the kernels take it from the saved `out`, rounded once to its dtype.
     """
     return abs(scale) * (out.double() * upstream).norm(dim=-1) * mean_key.abs().amax(-1)
+
+
+def sink_terms(oracle, inputs, upstream):
+    """The same for the sinks, whose gradient sums that term over the tokens. With one head, the sum can come near 0."""
+    if "sink" not in inputs:
+        return {}
+    wide = {name: x.double() for name, x in inputs.items()}
+    out, lse = oracle(**wide)
+    probabilities = (wide["sink"][..., None, :] - lse).exp()
+    return {"gradient of sink": (probabilities * (out * upstream[0]).norm(dim=-1)).norm(dim=-2).amax(-1)}

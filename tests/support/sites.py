@@ -26,14 +26,13 @@ def _param(backend, device):
     return pytest.param(Site(backend, device), id=f"{backend}-{device}", marks=marks)
 
 
+def site_params(*backends):
+    places = [(backend, device) for backend in backends for device in ("cpu", "cuda")]
+    return [_param(*place) for place in places if place != ("hopper", "cpu")]
+
+
 def on(*backends):
-    sites = [
-        _param(backend, device)
-        for backend in backends
-        for device in ("cpu", "cuda")
-        if (backend, device) != ("hopper", "cpu")
-    ]
-    return pytest.mark.parametrize("site", sites)
+    return pytest.mark.parametrize("site", site_params(*backends))
 
 
 everywhere = on("reference", "triton")
@@ -52,3 +51,17 @@ def far_apart(tensor):
     row = tensor[0].contiguous()
     room = torch.empty((len(tensor) - 1) * 2**30 + row.numel(), dtype=tensor.dtype, device=tensor.device)
     return room.as_strided(tensor.shape, (2**30, *row.stride())).copy_(tensor)
+
+
+def garbage(tensor, size):
+    """Integers like `tensor`: a third anywhere in their type's range, a third at its ends, a third around `0..size`."""
+    limits = torch.iinfo(tensor.dtype)
+    extremes = torch.tensor([limits.min, limits.min + 1, limits.max - 1, limits.max, -1, size])
+    kinds = torch.stack(
+        [
+            torch.randint(limits.min, limits.max, tensor.shape),
+            extremes[torch.randint(len(extremes), tensor.shape)],
+            torch.randint(-size // 4, size + size // 4 + 1, tensor.shape),
+        ]
+    )
+    return kinds.gather(0, torch.randint(3, (1, *tensor.shape)))[0].to(tensor)

@@ -7,17 +7,10 @@ import torch
 
 import longspan
 from tests.support.compare import assert_matches_oracle
-from tests.support.sites import Site, every_dtype, everywhere, far_apart, on, strided
+from tests.support.sites import every_dtype, everywhere, far_apart, on, strided
+from tests.swiglu.oracle import formula
 
 SEVEN = {"alpha": 1.702, "limit": 7.0, "up_bias": 1.0, "interleaved": True}
-
-
-def formula(x, alpha=1.0, limit=None, up_bias=0.0, interleaved=False):
-    width = x.shape[-1] // 2
-    gate, up = x.unflatten(-1, (width, 2)).unbind(-1) if interleaved else x.unflatten(-1, (2, width)).unbind(-2)
-    if limit is not None:
-        gate, up = torch.where(gate > limit, limit, gate), torch.where(up.abs() > limit, up.detach().sign() * limit, up)
-    return gate * (up + up_bias) * torch.sigmoid(alpha * gate)
 
 
 def check(site, x, **options):
@@ -63,13 +56,6 @@ def test_values_and_gradients_at_the_limit(site):
 
 
 @everywhere
-def test_backward_twice(site):
-    x = (site.randn(5, 64) * 6).requires_grad_()
-    loss = longspan.swiglu7(x, backend=site.backend).sum()
-    assert torch.equal(torch.autograd.grad(loss, x, retain_graph=True)[0], torch.autograd.grad(loss, x)[0])
-
-
-@everywhere
 def test_out_dtype_gets_the_float32_result(site):
     x = site.randn(5, 64, dtype=torch.bfloat16) * 6
     out = longspan.swiglu7(x, 1.702, 7.0, torch.float32, backend=site.backend)
@@ -96,10 +82,3 @@ def test_compile_sees_the_plain_expression(device):
     compiled = torch.compile(longspan.swiglu7, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     compiled(torch.randn(4, 8, device=device))
     assert "sigmoid" in graphs[0].code and "longspan" not in graphs[0].code
-
-
-@pytest.mark.gpu
-def test_past_two_to_the_31_elements():
-    x = Site(None, "cuda").randn(4, 2 * 12_288, dtype=torch.bfloat16)
-    out = longspan.swiglu7(x[:1].expand(180_000, -1))
-    assert out.numel() > 2**31 and torch.equal(out[-2:], longspan.swiglu7(x)[:1].expand(2, -1))

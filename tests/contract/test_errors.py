@@ -5,6 +5,9 @@ import torch
 from torch import ones, tensor
 
 import longspan
+from tests.support.operators import PLAN as PLAN_TENSORS
+from tests.support.operators import Call, every_example
+from tests.support.sites import Site
 
 ATTENTION = {"q": ones(6, 4, 8), "k": ones(6, 2, 8), "v": ones(6, 2, 8)}
 PADDED = {"k": ones(1, 6, 2, 8), "v": ones(1, 6, 2, 8)}
@@ -122,3 +125,21 @@ CASES = {
 def test_bad_argument(operator, change, error, message):
     with pytest.raises(error, match=message):
         getattr(longspan, operator)(**VALID[operator] | change)
+
+
+@every_example
+@pytest.mark.parametrize("backend", ["reference", "triton", "hopper"])
+def test_each_tensor_of_a_wrong_type_dtype_shape_or_device_is_named(example, backend):
+    call = Call(example, Site(backend, "cpu"))
+    inputs = call.inputs()
+    for place, (name, x) in enumerate(inputs.items()):
+        wrong = [
+            (x.numpy(), TypeError, "a tensor, got ndarray"),
+            (x.bool(), TypeError, "dtype .* got torch.bool"),
+            (x.new_ones(1, 1, 1, 1, 1), ValueError, r"shape .* got \[1, 1, 1, 1, 1\]"),
+        ]
+        if place > 0:  # the first tensor sets the device
+            wrong.append((x.to("meta"), ValueError, "device cpu.* got meta"))
+        for value, error, message in wrong:
+            with pytest.raises(error, match=f"^{'plan' if name in PLAN_TENSORS else name} must .*{message}"):
+                call.run(**inputs | {name: value})

@@ -1,0 +1,97 @@
+"""Each Gluon kernel runs 1,000 times, on ragged shapes that take several waves of programs.
+
+Forward results may not change by a bit. Gradients are atomic sums, which may change only by rounding.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+
+import longspan
+from tests.attention import cases as attention
+from tests.select import cases as select
+from tests.sparse_mla import cases as sparse_mla
+from tests.support.compare import assert_accurate, assert_identical, results_and_gradients
+from tests.support.kernels import deadline, entry_kernels, launches
+from tests.support.sites import Site
+
+REPEATS = 1000
+HOPPER = Site("hopper", "cuda")
+
+
+def packed_attention(dim, dtype, **options):
+    inputs = attention.operands(HOPPER, 3000, 2961, 12, 6, dim, dtype=dtype)
+    options["cu_seqlens_q"] = HOPPER.ints([2, 2, 3, 1400, 1500, 2100, 2356, 2997])
+    options["cu_seqlens_k"] = HOPPER.ints([1, 9, 400, 1900, 1900, 2051, 2307, 2958])
+    upstream = attention.upstream_for(HOPPER, inputs)
+    return partial(results_and_gradients, attention.attend(HOPPER, **options), inputs, upstream)
+
+
+def planned_attention():
+    inputs = attention.operands(HOPPER, 3000, 2961, 12, 2, 128, dtype=torch.bfloat16)
+    ranges = torch.randint(2962, (2, 25, 2), device="cuda").sort().values
+    run = partial(longspan.range_attention, plan=longspan.plan_ranges(*ranges, 3000, 2961), backend="hopper")
+    return partial(results_and_gradients, partial(run, return_lse=True), inputs, attention.upstream_for(HOPPER, inputs))
+
+
+def sparse_attention(dim):
+    inputs = sparse_mla.operands(HOPPER, 211, 1500, heads=72, dim=dim)
+    ids = sparse_mla.random_ids(HOPPER, inputs, 333, padding=0)
+    ids[::3, :, ::5] = -1
+    ids.masked_fill_(torch.arange(333, device="cuda") >= torch.randint(-20, 360, (211, 1, 1), device="cuda"), -1)
+    upstream = sparse_mla.upstream_for(HOPPER, inputs)
+    return partial(results_and_gradients, sparse_mla.attend(HOPPER, ids), inputs, upstream)
+
+
+def selection(queries, keys, topk):
+    inputs = select.exact_operands(HOPPER, queries, keys, dtype=torch.bfloat16)  # full of ties
+    ranges = torch.randint(keys + 1, (2, queries), device="cuda").sort(0).values.int()
+    ranges[:, 0] = HOPPER.ints([0, keys])
+    run = partial(longspan.select_topk, *inputs, *ranges, topk, return_scores=True, backend="hopper")
+    return lambda: {f"result {i}": x for i, x in enumerate(run())}
+
+
+# name: (the operator's folder, what makes the call)
+CALLS = {
+    "attention-128-causal": ("attention", partial(packed_attention, 128, torch.bfloat16, causal=True)),
+    "attention-64-window": ("attention", partial(packed_attention, 64, torch.float16, window=(700, 90), softcap=9.0)),
+    "range_attention": ("attention", planned_attention),
+    "sparse_mla-576": ("sparse_mla", partial(sparse_attention, 576)),
+    "sparse_mla-512": ("sparse_mla", partial(sparse_attention, 512)),
+    "select-prefill": ("select", partial(selection, 701, 40_001, 2048)),
+    "select-decoding": ("select", partial(selection, 61, 140_001, 1999)),
+}
+
+
+def gluon_kernels(*operators):
+    folders = tuple(f"ops.{operator}." for operator in operators)
+    return {name for name, language in entry_kernels().items() if language == "gluon" and name.startswith(folders)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CALLS)
+def test_no_hang_and_no_changed_bit(name):
+    operator, make = CALLS[name]
+    with deadline(150):
+        run = make()
+        with launches() as launched:
+            first = {label: x.detach() for label, x in run().items()}
+        # Each element's extremes over all runs, which keep a NaN, and for which the host need not wait.
+        lowest, highest = ({label: x.clone() for label, x in first.items()} for _ in range(2))
+        for _ in range(REPEATS):
+            for label, x in run().items():
+                torch.minimum(lowest[label], x.detach(), out=lowest[label])
+                torch.maximum(highest[label], x.detach(), out=highest[label])
+    assert gluon_kernels(operator) <= launched
+    for extremes in (lowest, highest):
+        for label, x in first.items():
+            if label.startswith("result"):
+                assert_identical({label: extremes[label]}, {label: x})
+            else:
+                assert_accurate(extremes[label], x, x, label)
+
+
+def test_every_gluon_kernel_is_repeated():
+    everything = {name for name, language in entry_kernels().items() if language == "gluon"}
+    assert everything and gluon_kernels(*(operator for operator, _ in CALLS.values())) == everything
