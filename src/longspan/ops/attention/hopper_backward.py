@@ -226,7 +226,7 @@ def _backward_kernel(
         new_barriers(STAGES, 2),  # emptied: by both consumers
     )
     exchange = (gl.allocate_shared_memory(dtype, [2, KEYS, TILE], OPERAND), new_barriers(2, 2))
-    fence_async_shared()
+    fence_async_shared()  # TMA reaches the barriers through another path than the stores that set them up
     barrier()
     k, v = (k_descriptor, k_base, k_strides), (v_descriptor, v_base, v_strides)
     fetch(k, sequence, key_head, key_start + first, keys - first, owned[0].index(0), owned[1], False)

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from longspan.core.sinks import merged_sink
 from longspan.device.hopper import (
@@ -271,6 +276,7 @@ def _forward_kernel(
         new_barriers(STAGES, 2),  # filled: with keys and with values
         new_barriers(STAGES, CONSUMERS),  # emptied
     )
+    fence_async_shared()  # TMA reaches the barriers through another path than the stores that set them up
     q, k, v = (q_descriptor, q_base, q_strides), (k_descriptor, k_base, k_strides), (v_descriptor, v_base, v_strides)
     packing = (query_offsets, key_bounds, sequences, query_tokens, key_tokens, left, right)
     schedule = (slots, heads, group, tasks, entries, packing)
