@@ -1,18 +1,31 @@
-"""The docs' tables and plot, made from the stored results."""
+"""The docs' tables and plots, made from the stored results."""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+from benchmarks import projection
 from benchmarks.cases import OPERATORS
 from benchmarks.trial import OURS
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PUBLISHED = RESULTS / "nvidia-h100-80gb-hbm3.json"
-PAGE, PLOT = ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.png"
+PAGES = [ROOT / "docs/benchmarks.md", ROOT / "docs/parallel.md"]
 HEADER = ["Case", "Step", "longspan", "Rate (of ceiling)", "Temporary MiB", "Peers: time (our speed-up), MiB"]
+# For some cases, the one that has a tenth of their tokens.
+TENTHS = {
+    ("select_topk", "160K"): "16K",
+    ("sparse_mla", "160K"): "16K",
+    ("sparse_mla", "160K-local"): "16K-local",
+    ("indexer_loss", "sparse-160K"): "sparse-16K",
+    ("indexer_loss", "sparse-160K-local"): "sparse-16K-local",
+    ("indexer_loss", "dense-160K"): "dense-16K",
+    ("attention", "3x128-160K"): "3x128-16K",
+    ("attention", "4over1x128-refiner"): "4over1x128-refiner-tenth",
+    ("swiglu", "40960x12288"): "4096x12288",
+}
 
 Row = dict[str, Any]
 
@@ -56,14 +69,8 @@ def published() -> tuple[dict[str, Any], list[Row]]:
     return stored["runs"], [row for key in order for row in stored["rows"] if identity(row)[:3] == key]
 
 
-def page_text() -> str:
-    """The page with the text between each `<!-- name -->` and `<!-- end -->` regenerated."""
-    runs, rows = published()
-    tables = {
-        operator: _table(HEADER, [cells(row, runs[row["run"]]) for row in rows if row["operator"] == operator])
-        for operator in OPERATORS
-    }
-    machines = [
+def _machines(runs: dict[str, Any], rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+    return ["Cases", "GPU", "Versions", "Ceilings in that run"], [
         [
             ", ".join(dict.fromkeys(row["operator"] for row in rows if row["run"] == name)),
             run["gpu"],
@@ -73,31 +80,38 @@ def page_text() -> str:
         for name, run in runs.items()
         if any(row["run"] == name for row in rows)
     ]
-    tables["machine"] = _table(["Operators", "GPU", "Versions", "Ceilings in that run"], machines)
+
+
+def _growth(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+    stored, lines = {(row["operator"], row["case"], row["step"]): row for row in rows}, []
+    for (operator, case, step), long in stored.items():
+        if short := stored.get((operator, TENTHS.get((operator, case)), step)):
+            before, after = short["results"][OURS], long["results"][OURS]
+            ratios = [f"{long['work'] / short['work']:.1f}x", f"{after['ms'] / before['ms']:.1f}x"]
+            memory = f"{before['temporary_mib']:,.0f} to {after['temporary_mib']:,.0f}"
+            lines.append([f"{operator} {short['case']} to {case}", step, *ratios, memory])
+    return ["Cases", "Step", "Work", "Time", "Temporary MiB"], lines
+
+
+def page_text(page: Path) -> str:
+    """The page with the text between each `<!-- name -->` and `<!-- end -->` regenerated."""
+    runs, rows = published()
+    tables = {
+        operator: (HEADER, [cells(row, runs[row["run"]]) for row in rows if row["operator"] == operator])
+        for operator in OPERATORS
+    }
+    tables |= {"machine": _machines(runs, rows), "growth": _growth(rows), "projection": projection.table(rows)}
     pattern = r"<!-- (\w+) -->\n.*?<!-- end -->"
-    return re.sub(pattern, lambda m: f"<!-- {m[1]} -->\n{tables[m[1]]}\n<!-- end -->", PAGE.read_text(), flags=re.S)
-
-
-def _plot() -> None:
-    from matplotlib.figure import Figure
-
-    rows = [row for row in published()[1] if not all(name.startswith(OURS) for name in row["results"])]
-    figure = Figure(figsize=(9, 1 + 0.24 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for place, row in enumerate(rows):
-        times = {name: result["ms"] for name, result in row["results"].items()}
-        ours = times.pop(OURS)
-        peer = min((name for name in times if not name.startswith(OURS)), key=times.get)
-        colour = f"C{list(OPERATORS).index(row['operator'])}"
-        bar = axes.barh(place, times[peer] / ours - 1, left=1, color=colour)
-        axes.bar_label(bar, [f"{times[peer] / ours:.2f}x {peer}"], padding=3, fontsize=7)
-    axes.set_yticks(range(len(rows)), [f"{row['operator']} {row['case']}, {row['step']}" for row in rows], fontsize=7)
-    axes.set(xscale="log", xlim=(0.2, 200), ylim=(len(rows), -1))
-    axes.set_xlabel("longspan's speed over the fastest peer's, on one H100")
-    axes.axvline(1, color="black", linewidth=0.8)
-    figure.savefig(PLOT, dpi=110)
+    return re.sub(
+        pattern, lambda m: f"<!-- {m[1]} -->\n{_table(*tables[m[1]])}\n<!-- end -->", page.read_text(), flags=re.S
+    )
 
 
 def write_docs() -> None:
-    PAGE.write_text(page_text())
-    _plot()
+    from benchmarks import plots
+
+    for page in PAGES:
+        page.write_text(page_text(page))
+    rows = published()[1]
+    plots.speed_ups(rows).savefig(ROOT / "docs/benchmarks.png", dpi=110)
+    plots.training(rows).savefig(ROOT / "docs/training.png", dpi=110)

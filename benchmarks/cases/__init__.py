@@ -1,8 +1,8 @@
 """Each module has CASES: name -> (default token count, function from a token count to its trials)."""
 
-from benchmarks.cases import attention, indexer_loss, select_topk, sparse_mla, swiglu
+from benchmarks.cases import attention, indexer_loss, models, parallel, select_topk, sparse_mla, swiglu
 
 OPERATORS = {
     module.__name__.rpartition(".")[2]: module.CASES
-    for module in (select_topk, sparse_mla, indexer_loss, attention, swiglu)
+    for module in (select_topk, sparse_mla, indexer_loss, attention, swiglu, models, parallel)
 }

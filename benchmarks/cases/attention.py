@@ -123,6 +123,11 @@ def trials(
     yield from _trials(inputs, ours, peers, pairs, deterministic)
 
 
+def lone_trials(tokens: int) -> Iterator[Trial]:
+    """One rank's heads of MAGI-2, full, with no peers."""
+    yield from _trials(_operands(tokens, 3, 3, 128), longspan.attention, {}, tokens**2)
+
+
 def banded_trials(tokens: int, window: int | None = None) -> Iterator[Trial]:
     """GPT-OSS's heads, causal: one sequence with a window, or else packed documents of 100 to 8,000 tokens."""
     bounds, lengths = [0], random.Random(0)
@@ -206,10 +211,13 @@ def decoding_trials(tokens: int) -> Iterator[Trial]:
 CASES = {
     "24x128-full": (16_384, partial(trials, heads=24, key_heads=24, dim=128, deterministic=True)),
     "24x128-softcap": (16_384, partial(trials, heads=24, key_heads=24, dim=128, softcap=30.0)),
+    "3x128-16K": (16_384, lone_trials),
+    "3x128-160K": (163_840, lone_trials),
     "3x128-two-packed": (114_688, partial(trials, heads=3, key_heads=3, dim=128, sequences=2)),
     "64over8x64-causal": (16_384, partial(trials, heads=64, key_heads=8, dim=64, causal=True)),
     "64over8x64-window": (16_384, partial(banded_trials, window=128)),
     "64over8x64-documents": (65_536, banded_trials),
     "64over8x64-decoding": (131_072, decoding_trials),
     "4over1x128-refiner": (514_080, refiner_trials),
+    "4over1x128-refiner-tenth": (51_408, refiner_trials),
 }

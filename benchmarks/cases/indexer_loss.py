@@ -24,7 +24,7 @@ def _keys(tokens: int, kind: str) -> tuple[dict[str, Tensor], Tensor]:
     return {"indices": indices}, (indices >= 0).sum((1, 2))
 
 
-def trials(tokens: int, kind: str) -> Iterator[Trial]:
+def trials(tokens: int, kind: str, clock: str = "events") -> Iterator[Trial]:
     weights = (randn(tokens, INDEX_HEADS, dtype=torch.float32) * INDEX_HEADS**-0.5).requires_grad_()
     trained = [randn(tokens, INDEX_HEADS, INDEX_DIM, grad=True), randn(tokens, INDEX_DIM, grad=True), weights]
     q, kv = randn(tokens, HEADS, DIM), randn(tokens, 1, DIM)
@@ -41,16 +41,18 @@ def trials(tokens: int, kind: str) -> Iterator[Trial]:
     upstream = randn(tokens, dtype=torch.float32)
     sample = torch.linspace(0, tokens - 1, 16, device="cuda").long().unique()
 
+    # The keys' gradient sums over rows, so it is checked on a run that weights only the sample. That compiles, too.
+    sampled_grad_k = step(torch.zeros_like(upstream).index_copy_(0, sample, upstream[sample]))[2]
+
     def check(name: str, results: tuple[Tensor, ...]) -> None:
-        """On 16 rows. The keys' gradient sums over rows, so it comes from a run that weights no others."""
         loss, grad_q, grad_k, grad_weights = step(upstream, sample, "reference")
         assert_rows_close(name, results[0][sample, None], loss[:, None], 1e-3)
         assert_rows_close(name, results[1][sample].flatten(1), grad_q.flatten(1))
         assert_rows_close(name, results[3][sample], grad_weights)
-        assert_rows_close(name, step(torch.zeros_like(upstream).index_copy_(0, sample, upstream[sample]))[2], grad_k)
+        assert_rows_close(name, sampled_grad_k, grad_k)
 
     flops = 2 * int(counts.sum()) * (HEADS * DIM + 3 * INDEX_HEADS * INDEX_DIM)
-    yield Trial("forward + backward", {OURS: partial(step, upstream)}, check, flops)
+    yield Trial("forward + backward", {OURS: partial(step, upstream)}, check, flops, clock=clock)
 
 
 CASES = {
@@ -58,6 +60,8 @@ CASES = {
     "sparse-16K-local": (16_384, partial(trials, kind="local")),
     "sparse-16K-packed-2K": (16_384, partial(trials, kind="packed")),
     "sparse-160K": (163_840, partial(trials, kind="random")),
+    "sparse-160K-local": (163_840, partial(trials, kind="local")),
     "dense-16K": (16_384, partial(trials, kind="dense")),
     "dense-64K": (65_536, partial(trials, kind="dense")),
+    "dense-160K": (163_840, partial(trials, kind="dense", clock="once")),
 }

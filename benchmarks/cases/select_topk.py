@@ -63,6 +63,10 @@ def _trial(step: str, operands: tuple[Tensor, ...], k_scale: Tensor | None = Non
     )
 
 
+def alone(tokens: int) -> Iterator[Trial]:
+    yield _trial("bf16", _operands(tokens, 32, None, None))
+
+
 def _quantised(operands: tuple[Tensor, ...]) -> Trial:
     q, k, weights, *ranges = operands
     (q, q_scale), (k, k_scale) = longspan.quantize_fp8(q), longspan.quantize_fp8(k)
@@ -121,6 +125,7 @@ CASES = {
     "16K": (16_384, trials),
     "64K": (65_536, trials),
     "128K": (131_072, trials),
+    "160K": (163_840, alone),
     "64K-packed-8x8K": (65_536, partial(trials, document=8192)),
     "last-4096-of-1M": (2**20, partial(trials, queries=4096)),
     "64K-64-heads": (65_536, partial(trials, heads=64)),

@@ -105,6 +105,7 @@ CASES = {
     "32K": (32_768, trials),
     "32K-shuffled": (32_768, partial(trials, shuffled=True)),
     "160K": (163_840, trials),
+    "160K-local": (163_840, partial(trials, local=True)),
     "last-4096-of-128K": (131_072, partial(trials, queries=4096)),
     "last-4096-of-128K-shuffled": (131_072, partial(trials, queries=4096, shuffled=True)),
     **{f"16K-{heads}-heads": (16_384, partial(trials, heads=heads)) for heads in (8, 16, 32, 128)},

@@ -42,4 +42,5 @@ CASES = {
     "4096x10920": (4096, partial(trials, width=10_920)),
     "4096x12288": (4096, partial(trials, width=12_288)),
     "32768x12288": (32_768, partial(trials, width=12_288, backward=True)),
+    "40960x12288": (40_960, partial(trials, width=12_288)),
 }
