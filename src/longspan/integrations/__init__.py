@@ -1,1 +1,1 @@
-"""Ways into other libraries. Each module imports its host, if at all, when it is itself imported."""
+"""Ways into other libraries. Importing this package loads none of them."""
