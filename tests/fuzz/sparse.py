@@ -1,5 +1,6 @@
 """Random cases of sparse MLA and the indexer loss."""
 
+import math
 from functools import partial
 
 import torch
@@ -25,6 +26,14 @@ def _ids(case, traits, shape, keys):
     if case.chance():
         ids[torch.arange(shape[2]) >= case.randint_tensor(0, shape[2] + 1, *shape[:2], 1)] = padding
     return ids.to(case.site.device, traits.index_dtype)
+
+
+def _keys(case, traits, most, least, count):
+    """In float32, a row names a key about twice at most.
+
+    Adding one term hundreds of times repeats one rounding error, which the oracle avoids by multiplying.
+    """
+    return max(case.size(most, least), count // 2 if traits.dtype == torch.float32 else 0)
 
 
 def _sink(case, heads):
@@ -55,7 +64,7 @@ def _mla(case, traits):
         queries, count = case.size(min(132 // tiles, 16)), case.size(2300, 65)
     else:
         queries, count = 132 // tiles + case.size(40), case.size(400)
-    keys, randn = case.size(case.most(1500, 50)), partial(case.randn, dtype=traits.dtype)
+    keys, randn = _keys(case, traits, case.most(1500, 50), 1, count), partial(case.randn, dtype=traits.dtype)
     inputs = {"q": randn(queries, heads, traits.dim), "kv": randn(keys, traits.groups, traits.dim)}
     if traits.sink:
         inputs["sink"] = _sink(case, heads)
@@ -108,20 +117,23 @@ def _check_loss(case, traits, queries, keys, selection, used):
         return {name: case.laid_out(x, unused.get(name)) if torch.is_tensor(x) else x for name, x in arguments.items()}
 
     function = case.bind(longspan.indexer_loss, **placed(options), deterministic=traits.deterministic)
+    # A loss is the float32 difference of two sums of about log(keys), which shows beside float32's own floor.
+    terms = {"result 0": torch.tensor(math.log(keys), device=case.site.device)} if traits.dtype == torch.float32 else {}
     assert_matches_oracle(  # as a column, so that each row's loss is judged on its own
         lambda **leaves: function(**leaves)[:, None],
         lambda **leaves: dense_loss(**leaves, **fixed)[:, None],
         trained,
         [case.randn(queries, 1)],
-        given=placed(trained),
+        terms,
+        placed(trained),
     )
 
 
 # A row with one key has a loss and gradients of exactly 0, against which no rounding is small. The comparator
 # then goes by the tensor's typical size, so in both stages every second row has many keys.
 def _sparse_loss(case, traits):
-    queries, keys = case.size(case.most(150, 4), 3), case.size(case.most(1200, 50), 16)
     count = 16 * case.size(case.most(40, 4)) + (0 if traits.whole_sixteens else case.randint(1, 15))
+    queries, keys = case.size(case.most(150, 4), 3), _keys(case, traits, case.most(1200, 50), 16, count)
     ids = _ids(case, traits, (queries, 1, count), keys)
     ids[::2, 0, -12:] = case.randint_tensor(0, keys, len(ids[::2]), 12).to(ids)
     _check_loss(case, traits, queries, keys, {"indices": ids}, id_counts(ids, keys).sum((0, 1)) > 0)
