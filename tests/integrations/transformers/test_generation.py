@@ -53,6 +53,24 @@ def test_stock_and_patched_continue_each_others_cache_in_chunks(family, device, 
     assert_same({"logits": torch.cat(logits, 1)[mask.bool()]}, {"logits": expected[mask.bool()]})
 
 
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "llama"])
+@devices
+@pytest.mark.parametrize("case", ["a mask as wide as the cache", "offsets of whole rows", "positions that jump"])
+@torch.no_grad()
+def test_rows_that_only_look_packed_go_into_a_static_cache(family, device, case):
+    stock, patched = pair(family, device)
+    ids, mask = random_ids(device), padding_mask("left" if "mask" in case else "none", device)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    arguments = {"position_ids": positions + 5 * (positions > 9) if "jump" in case else positions}
+    if "mask" in case:
+        arguments["attention_mask"] = torch.nn.functional.pad(mask, (0, 6))
+    expected = stock(ids, cache=transformers.StaticCache(stock.config, 30), **arguments).logits
+    if "offsets" in case:
+        arguments["cu_seq_lens_q"] = torch.arange(3) * ids.shape[1]
+    actual = patched(ids, cache=transformers.StaticCache(stock.config, 30), **arguments).logits
+    assert_same({"logits": actual[mask.bool()]}, {"logits": expected[mask.bool()]})
+
+
 @families
 def test_prompt_lookup_rolls_the_cache_back(family):
     stock, patched = pair(family)

@@ -85,6 +85,15 @@ def test_accumulated_batches_add_up_to_one():
     torch.testing.assert_close(sum(halves), model(ids, labels=ids).loss)
 
 
+def test_in_evaluation_it_is_not_among_the_items_that_trainer_takes_for_predictions():
+    stock, model = pair("glm_moe_dsa")
+    longspan.patch(model, indexer_loss_weight=WEIGHT)
+    ids = random_ids("cpu")
+    training, evaluation = (model.train(mode)(ids, labels=ids) for mode in (True, False))
+    assert list(evaluation) == list(stock.eval()(ids, labels=ids))
+    assert (evaluation["loss"], evaluation.aux_loss) == (training.loss, training["aux_loss"])
+
+
 def test_every_way_of_calling_the_model_adds_it_once():
     stock, model = pair("deepseek_v32")
     for _ in range(2):
@@ -102,6 +111,16 @@ def test_every_way_of_calling_the_model_adds_it_once():
     torch.testing.assert_close(model(ids, labels=ids).loss, stock(ids, labels=ids).loss)
     model.lm_head.weight.data.zero_()
     assert [other(ids, labels=ids).loss for other in copies] == [expected.loss] * 2
+
+
+def test_after_a_graph_break_the_next_batch_compiles_nothing():
+    torch.compiler.reset()
+    _, model = pair("deepseek_v32", num_hidden_layers=1)
+    compiled = torch.compile(longspan.patch(model, indexer_loss_weight=WEIGHT), backend="eager")
+    ids = random_ids("cpu")
+    batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(ids.shape[1])[None] % 10, "use_cache": False}
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert [compiled(**batch).loss for _ in range(2)] == [model(**batch).loss] * 2
 
 
 def test_it_compiles_whole_with_checkpointing():

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 import longspan
 from longspan.integrations.transformers import MODEL_TYPES, inputs
@@ -97,10 +97,10 @@ def test_a_base_model_takes_embeddings_and_reports_hidden_states(family):
 class Adapted(torch.nn.Module):
     """Like a LoRA layer, whose `weight` is the base layer's alone."""
 
-    def __init__(self, base):
+    def __init__(self, base, bias=False):
         super().__init__()
         self.base, self.weight = base, base.weight
-        self.update = torch.nn.Linear(base.in_features, base.out_features, bias=False)
+        self.update = torch.nn.Linear(base.in_features, base.out_features, bias=bias)
 
     def forward(self, x):
         return self.base(x) + self.update(x)
@@ -115,16 +115,38 @@ def test_an_adapter_on_the_absorbed_projection_counts(family):
     assert_same(*(with_gradients(model, model(ids).logits) for model in (patched, stock)))
 
 
-@sparse_families
-def test_layers_that_a_device_map_has_wrapped(family):
-    stock, model = stock_model(family), stock_model(family)
-    model.load_state_dict(stock.state_dict())
+def test_an_adapter_with_a_bias_on_the_absorbed_projection_is_refused():
+    _, model = pair("glm_moe_dsa")
+    attention = model.model.layers[1].self_attn
+    attention.kv_b_proj = Adapted(attention.kv_b_proj, bias=True)
+    with pytest.raises(ValueError, match=r"cannot have a bias, got kv_b_proj\.update\.bias"):
+        model(random_ids("cpu"))
+
+
+def add_device_map(model):
+    """As accelerate does it, which rebuilds every container among the arguments as it moves their tensors."""
+
+    def moved(self, *args, **kwargs):
+        return self._old_forward(*args, **tree_map(lambda x: x, kwargs))
+
     for module in model.modules():
-        module._old_forward = module.forward
-        module.forward = functools.partial(lambda self, *args, **kwargs: self._old_forward(*args, **kwargs), module)
-    ids = random_ids("cpu")
-    output = longspan.patch(model, indexer_loss_weight=1.0)(ids, labels=ids)
-    torch.testing.assert_close(output.loss - output.aux_loss, stock(ids, labels=ids).loss)
+        module._old_forward, module.forward = module.forward, functools.partial(moved, module)
+
+
+def remove_device_map(model):
+    for module in model.modules():
+        module.forward = vars(module).pop("_old_forward")
+
+
+@sparse_families
+@pytest.mark.parametrize("steps", ["add patch", "patch add", "add patch remove", "add remove patch"])
+def test_a_device_map_keeps_the_patch_and_the_indexer_loss(family, steps):
+    model, ids = stock_model(family), random_ids("cpu")
+    patch = functools.partial(longspan.patch, indexer_loss_weight=1.0)
+    expected = patch(copy.deepcopy(model))(ids, labels=ids).loss
+    for step in steps.split():
+        {"add": add_device_map, "remove": remove_device_map, "patch": patch}[step](model)
+    assert model(ids, labels=ids).loss == expected
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -180,9 +202,24 @@ def test_packed_documents_cannot_continue_a_cache(family):
     assert cache.get_seq_length() == TOKENS
 
 
-def test_bidirectional_gemma_is_refused():
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "llama"])
+def test_a_checkpointed_layer_cannot_continue_a_cache(family):
+    _, model = pair(family)
+    cache = model(random_ids("cpu")).cache
+    model.activation_checkpointing_enable()
+    with pytest.raises(ValueError, match="a checkpointed layer cannot read a cache"):
+        model(random_ids("cpu"), cache=cache)
+
+
+def test_a_cache_without_room_for_index_keys_is_refused():
+    with pytest.raises(ValueError, match=r"make it with DynamicCache\(config=model\.config\)"):
+        pair("glm_moe_dsa")[1](random_ids("cpu"), cache=transformers.DynamicCache())
+
+
+@pytest.mark.parametrize("family", ["gemma", "gemma2", "gemma3_text"])
+def test_bidirectional_gemma_is_refused(family):
     with pytest.raises(ValueError, match="bidirectional attention"):
-        longspan.patch(stock_model("gemma2", use_bidirectional_attention=True))(random_ids("cpu"))
+        longspan.patch(stock_model(family, use_bidirectional_attention=True))(random_ids("cpu"))
 
 
 def test_a_model_built_from_a_patched_ones_config_asks_to_be_patched():

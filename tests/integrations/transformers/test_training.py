@@ -76,6 +76,15 @@ def test_packed_documents_are_as_if_run_alone(family, device, marked_by):
     assert_same(with_gradients(patched, patched(ids, **arguments).logits[real]), one_by_one(stock, pieces))
 
 
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "llama"])
+@devices
+def test_tokens_outside_the_offsets_join_no_document(family, device):
+    stock, patched = pair(family, device)
+    ids, offsets = random_ids(device, 1), torch.tensor([3, 10, 20])
+    actual = with_gradients(patched, patched(ids, cu_seq_lens_q=offsets).logits[0])
+    assert_same(actual, one_by_one(stock, ids[0].tensor_split(offsets)))
+
+
 @families
 @devices
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -27,7 +27,8 @@ def patch(model: Model, *, indexer_loss_weight: float = 0.0, query_chunk_size: i
 
     Args:
         indexer_loss_weight: for DSA models. If positive, a call with `labels` adds this multiple of
-            the indexer loss to `loss`, and returns the indexer loss itself as `aux_loss`.
+            the indexer loss to `loss`, and returns the indexer loss itself as `aux_loss`, which in
+            evaluation is an attribute of the output but not one of its items.
         query_chunk_size: for DSA models, the most rows that the selector scores at once.
 
     Returns:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from longspan.integrations.transformers.dsa_layout import Layout
-from longspan.integrations.transformers.inputs import check_dropout
+from longspan.integrations.transformers.dsa_loss import Losses
+from longspan.integrations.transformers.inputs import check_dropout, check_slots
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.select.api import select_topk
 from longspan.ops.sparse_mla.api import sparse_mla
@@ -31,7 +32,7 @@ class Index(NamedTuple):
 
 def attend(
     layer: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: Layout,
-    cache: Any = None, prev_topk_indices: Tensor | None = None, indexer_losses: list[Tensor] | None = None,
+    cache: Any = None, prev_topk_indices: Tensor | None = None, indexer_losses: Losses | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The layer's output and ids. Its summed indexer loss is appended to `indexer_losses`, if that is given."""
@@ -63,7 +64,7 @@ def attend(
     block = functools.partial(_absorbed_attention, layer, key_up, value_up, kv.to(key_up.dtype), index_keys)
     out, *losses = _in_blocks(block, query_latent, cos, sin, keys, *scorer)
     if indexer_losses is not None:
-        indexer_losses.extend(loss.sum() for loss in losses)
+        indexer_losses.each.extend(loss.sum() for loss in losses)
     return layer.o_proj(out.unflatten(0, (batch, length))), ids
 
 
@@ -97,6 +98,8 @@ def _up_projections(layer: Any, like: Tensor) -> tuple[Tensor, ...]:
 
     It is applied to the identity, and not read, since it may be quantised, offloaded or carry an adapter.
     """
+    if biases := [name for name, _ in layer.kv_b_proj.named_parameters() if name.endswith("bias")]:
+        raise ValueError(f"kv_b_proj is absorbed as a matrix and cannot have a bias, got kv_b_proj.{biases[0]}")
     widths = [layer.qk_nope_head_dim, layer.v_head_dim]
     identity = torch.eye(layer.kv_lora_rank, dtype=like.dtype, device=like.device)
     return layer.kv_b_proj(identity).unflatten(1, (-1, sum(widths))).split(widths, -1)
@@ -117,8 +120,7 @@ def _index(
     k = layer.squeeze_padding(k, layout.counts)
     if cache is not None:
         k = cache.update_compressed_states(k, layer.layer_idx, layout.counts, length)
-    if k.shape[1] != layout.counts.shape[1] - 1:
-        raise ValueError("a checkpointed layer cannot read a cache; call model.eval() or pass none")
+    check_slots(k.shape[1], layout.counts.shape[1] - 1)
     weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype)).float() * indexer.n_heads**-0.5
     return Index(q, k.flatten(0, 1).to(q.dtype), weights)
 

@@ -43,6 +43,8 @@ def read_call(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """Put a `Layout` where the layers expect their mask."""
     given = inputs.checked_arguments(base.config, args, kwargs)
     tokens, mask, cache = inputs.tokens_of(given), given.get("attention_mask"), inputs.cache_of(given)
+    if cache is not None and not cache.layers:
+        raise ValueError("the cache has no layers for index keys; make it with DynamicCache(config=model.config)")
     if isinstance(mask, Tensor | None):
         counts = create_compression_mask(base.config, tokens, None if mask is None else mask.bool(), cache)
     else:  # `generate` has counted already

@@ -7,8 +7,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from longspan.integrations.transformers.surgery import forward_name
+
 CAUSAL_LM_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "labels")
 IGNORED_LABEL = -100
+
+
+class Losses:
+    """One call's indexer losses. A `device_map` or FSDP would hand a module its own copy of a bare list."""
+
+    def __init__(self) -> None:
+        self.each: list[Tensor] = []
 
 
 class LossLayer(nn.Module):
@@ -18,25 +27,27 @@ class LossLayer(nn.Module):
     No state outlives a call, so one batch's recomputation cannot disturb another's.
     """
 
-    def __call__(self, *args: Any, indexer_losses: list[Tensor] | None = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, indexer_losses: Losses | None = None, **kwargs: Any) -> Any:
         if indexer_losses is None or self.get_submodule("self_attn").indexer is None:
             return super().__call__(*args, **kwargs)
         *results, loss = super().__call__(*args, with_indexer_loss=True, **kwargs)
-        indexer_losses.append(loss)
+        indexer_losses.each.append(loss)
         return tuple(results) if len(results) > 1 else results[0]
 
     def forward(self, *args: Any, with_indexer_loss: bool = False, **kwargs: Any) -> Any:
         if not with_indexer_loss:
             return super().forward(*args, **kwargs)
-        losses: list[Tensor] = []
+        losses = Losses()
         results = super().forward(*args, indexer_losses=losses, **kwargs)
-        return *(results if isinstance(results, tuple) else (results,)), *losses
+        return *(results if isinstance(results, tuple) else (results,)), *losses.each
 
 
 def set_weight(model: Any, weight: float) -> None:
-    # A wrapper and not a hook, since PEFT calls `forward` itself. `generate` and Trainer read its signature.
+    # A wrapper and not a hook, since older PEFT calls `forward` itself. `generate` and Trainer read its signature.
     if weight and not hasattr(model, "indexer_loss_weight"):
-        model.forward = functools.update_wrapper(functools.partial(_forward, model, model.forward), model.forward)
+        name = forward_name(model)
+        forward = getattr(model, name)
+        setattr(model, name, functools.update_wrapper(functools.partial(_forward, model, forward), forward))
     if weight or hasattr(model, "indexer_loss_weight"):
         model.indexer_loss_weight = weight
 
@@ -47,17 +58,21 @@ def _forward(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any)
     if labels is None or not model.indexer_loss_weight:
         return forward(*args, **kwargs)
 
-    losses: list[Tensor] = []
+    losses = Losses()
     output = forward(*args, indexer_losses=losses, **kwargs)
     device = output[0].device
     real_tokens = (
         labels.numel() if mask is None else mask[:, -labels.shape[1] :].count_nonzero().clamp(min=1).to(device)
     )
-    loss = sum(each.to(device) for each in losses) / real_tokens
+    loss = sum(each.to(device) for each in losses.each) / real_tokens
     if (items := given.get("num_items_in_batch")) is not None:  # this batch's share of an accumulated step
         targets = labels[:, 1:] if given.get("shift_labels") is None else given["shift_labels"]
         loss = loss * ((targets != IGNORED_LABEL).sum() / items).to(device)
     total = output[0] + model.indexer_loss_weight * loss
     if isinstance(output, tuple):
         return total, *output[1:]
-    return dataclasses.replace(output, loss=total, aux_loss=loss)
+    if model.training:
+        return dataclasses.replace(output, loss=total, aux_loss=loss)
+    output = dataclasses.replace(output, loss=total)
+    object.__setattr__(output, "aux_loss", loss)  # not an item too, which Trainer would take for a prediction
+    return output

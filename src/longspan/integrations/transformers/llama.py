@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     """Stands where transformers would put a queries x keys mask."""
 
     window: tuple[int, int] | None
+    slots: int  # in each row of the keys
     rows: Tensor  # [batch + 1] offsets of the batch's rows among the queries
     key_spans: Tensor | None = None  # the part of each row's cache in use, where that has no gaps
     queries: Packing | None = None  # otherwise, with padding
@@ -54,7 +55,7 @@ def make_layout(
     if use_vmap:
         raise ValueError("custom mask functions and bidirectional attention are not supported")
     window = None if local_size is None else (local_size - 1, 0)
-    layout = Layout(window, torch.arange(batch_size + 1, device=device) * q_length)
+    layout = Layout(window, kv_length, torch.arange(batch_size + 1, device=device) * q_length)
     if attention_mask is None and kv_length == q_length:
         return layout
 
@@ -88,6 +89,7 @@ def attend(
     if not module.is_causal:
         raise ValueError("bidirectional attention is not supported: a patched model's attention is causal")
     inputs.check_dropout(dropout)
+    inputs.check_slots(key.shape[2], layout.slots)
 
     q, k, v = (_autocast(x).transpose(1, 2) for x in (query, key, value))
     (batch, length), q = q.shape[:2], q.flatten(0, 1)

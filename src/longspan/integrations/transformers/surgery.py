@@ -8,7 +8,7 @@ from torch import nn
 
 def replace_classes(model: nn.Module, *replacements: type[nn.Module]) -> None:
     """Give each module the replacement whose last base is its class. On an error, nothing has changed."""
-    changes = []
+    changes: list[tuple[Any, type[nn.Module]]] = []
     for replacement in replacements:
         stock = replacement.__bases__[-1]
         for name, module in model.named_modules():
@@ -19,9 +19,15 @@ def replace_classes(model: nn.Module, *replacements: type[nn.Module]) -> None:
                     f"{name} must be a plain {stock.__name__}, got {type(module).__name__}; patch before sharding"
                 )
     for module, replacement in changes:
+        name = forward_name(module)
+        if vars(module).get(name) == type(module).forward.__get__(module):
+            vars(module)[name] = replacement.forward.__get__(module)
         module.__class__ = replacement
-        if "_old_forward" in vars(module):  # where a `device_map` keeps the method that its own forward calls
-            vars(module)["_old_forward"] = replacement.forward.__get__(module)
+
+
+def forward_name(module: nn.Module) -> str:
+    """Where a module's own forward is. A `device_map` moves it aside, and binds it to `forward` when removed."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def run_first(module: nn.Module, hook: Callable[..., Any]) -> None:
