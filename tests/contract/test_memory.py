@@ -16,6 +16,7 @@ def usual_length(call):
 
 def peak(call, tokens):
     inputs = call.inputs(tokens)
+    gc.collect()  # garbage that is freed during the call would hide its peak
     return peak_bytes(lambda: call.everything(inputs, upstream=torch.ones_like), torch.device(call.site.device))[1]
 
 
@@ -75,7 +76,7 @@ def test_a_call_after_running_out_of_memory(call):
                 sample()
         except torch.OutOfMemoryError:
             failures += 1
-        gc.collect()
-        assert torch.cuda.memory_allocated() <= held
         call.assert_repeats(sample(), expected)
+        gc.collect()  # only now: autograd's thread may hold a failed backward's tensors until its next one
+        assert torch.cuda.memory_allocated() <= held
     assert failures

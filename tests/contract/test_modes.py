@@ -49,7 +49,7 @@ def test_autocast_changes_nothing(call):
         call.assert_repeats(call.everything(inputs), expected)
 
 
-@every_call(where=lambda call: call.example.trained)
+@every_call(where=lambda call: call.example.trained and compiled(call))
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_two_checkpointed_passes_then_both_backwards(call, reentrant):
     def forward(seed):

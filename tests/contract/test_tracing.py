@@ -4,15 +4,17 @@ import torch
 import triton
 
 from longspan.core.operator import Operator
-from tests.support.operators import every_call, every_kernel_call
+from tests.support.operators import compiled, every_call, every_kernel_call
 
 
-@every_call()
+@every_call(where=lambda call: compiled(call) or call.example.name == "swiglu")
 def test_one_dynamic_graph_serves_every_length(call):
+    """In the interpreter the graph would be the reference's, one opaque op, for all but SwiGLU."""
     torch.compiler.reset()
     compiler = "inductor" if call.site == ("triton", "cuda") else "aot_eager"
     traced = torch.compile(call.example.run, fullgraph=True, dynamic=True, backend=compiler)
-    for tokens, stance in ((21, "default"), (33, "fail_on_recompile")):
+    # No length here equals another axis, or the compiler would assume that the two stay equal.
+    for tokens, stance in ((31, "default"), (43, "fail_on_recompile")):
         inputs = call.inputs(tokens)
         with torch.compiler.set_stance(stance):
             actual = call.everything(inputs, lambda **inputs: traced(call.site.backend, **inputs))

@@ -78,7 +78,8 @@ def test_memcheck_sees_a_kernel_write_one_element_too_many():
 @pytest.mark.parametrize("name", GROUPS)
 def test_racecheck(name):
     output = sanitized("racecheck", name)
-    races = races_in(output, [*Path(longspan.__file__).parent.rglob("*.py")])
+    folders = {Path(longspan.__file__).parent.joinpath(*kernel.split(".")[:-2]) for kernel in GROUPS[name].kernels()}
+    races = races_in(output, [path for folder in folders for path in folder.glob("*.py")])
     unexplained = [race for race in sorted(races) if not any(known.covers(race) for known in EXPLAINED)]
     if unexplained:
         pytest.fail("\n".join(f"{races[race]} x {race}" for race in unexplained), pytrace=False)

@@ -49,5 +49,6 @@ def butterflies(x):
 def scaled_for_fp8(x, rotate):
     """Each vector, rotated and rounded to its dtype, over the least power of two that fits it into fp8; and those."""
     rotated = (butterflies(x.float()) if rotate else x).to(x.dtype).double()
-    scales = (rotated.abs().amax(-1).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    needed = rotated.abs().amax(-1).clamp(min=1e-4).cpu() / 448  # a GPU would multiply by a rounded 1 / 448
+    scales = needed.log2().ceil().exp2().to(x.device)
     return (rotated / scales[..., None]).float(), scales.float()

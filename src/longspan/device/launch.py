@@ -7,6 +7,7 @@ import torch
 import triton
 
 from longspan.core.backends import architecture_of, interpreting
+from longspan.device.ptxas import Guarded
 
 
 class Target(NamedTuple):
@@ -29,6 +30,8 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
     """
     if programs == 0:
         return None
+    if type(kernel) is triton.JITFunction:  # not the interpreter's, nor Gluon's, whose tiles have one swizzle
+        kernel.__class__ = Guarded
     with torch.accelerator.device_index(device.index):
         return kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
 

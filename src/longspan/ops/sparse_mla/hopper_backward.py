@@ -169,6 +169,7 @@ def _backward_kernel(
     # Start where the other programs are. With ascending ids, all then add to one band of keys, which L2 can hold.
     # The read is an atomic so that every thread gets the same value.
     first_tile = gl.atomic_add(progress, 0, sem="relaxed") % gl.maximum(gl.cdiv(end, TILE), 1)
+    barrier()  # it comes through scratch memory, which `warp_specialize` reuses without waiting for the readers
     id_source = (indices + token * token_stride + group * group_stride, end, key_tokens, first_tile)
     place = token * groups * group_heads + first_head
     gl.warp_specialize(

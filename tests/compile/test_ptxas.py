@@ -1,0 +1,63 @@
+"""Kernels whose tiles have two swizzles, which `ptxas` miscompiles unless their descriptors are summed in halves."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from longspan.device import ptxas
+from tests.attention.cases import attend, check_against, operands
+from tests.attention.oracle import dense_attention
+from tests.support.sites import Site
+
+WIDE, NARROW = 0x4000004000000002, 0xC000001000000020 - 2**64
+PTX = f"""
+add.s64 %rd2, %rd1, {WIDE};
+add.s64 %rd3, %rd1, {NARROW};
+add.s64 %rd4, %rd2, -2;
+add.s64 %rd5, %rd9, {WIDE};
+wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {{%r1,%r2}}, %rd2, %rd3, %p1, 1, 1, 0, 1;
+wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {{%r1,%r2}}, %rd2, %rd4, %p1, 1, 1, 0, 1;
+"""
+SCRIPT = """
+import torch, longspan
+from longspan.device import ptxas
+from tests.compile.offline import pretend
+
+compiled = pretend("sm_90")
+longspan.attention(*(torch.zeros(99, 1, dim + 1).half()[..., 1:] for dim in (64, 64, 8)), backend="triton")
+print(ptxas.at_risk(compiled[0].asm["ptx"]), "0xc0000010" in compiled[0].asm["sass"])
+"""
+
+
+def test_only_the_sums_of_descriptors_are_split():
+    assert ptxas.at_risk(PTX) and not ptxas.at_risk(PTX.replace(str(NARROW), str(WIDE + 2)))
+    before, after = PTX.splitlines(), ptxas.in_halves(PTX).splitlines()
+    assert after[3:] == before[3:]
+    assert f"add.u32 low, low, 2; add.u32 high, high, {0x40000040}; mov.b64 %rd2," in after[1]
+    assert f"add.u32 low, low, 32; add.u32 high, high, {0xC0000010}; mov.b64 %rd3," in after[2]
+
+
+def test_a_launch_compiles_through_the_guard():
+    root, environment = Path(__file__).parents[2], os.environ | {"TRITON_INTERPRET": "0"}
+    process = subprocess.run([sys.executable, "-c", SCRIPT], cwd=root, env=environment, capture_output=True, text=True)
+    assert process.stdout.split() == ["False", "True"], process.stderr[-3000:]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(192, 8), (256, 32), (128, 16), (64, 32), (32, 16), (16, 128), (32, 256)]
+)
+def test_unequal_dims_in_rows_that_cannot_be_pipelined(dim, value_dim):
+    site = Site("triton", "cuda")
+    inputs = operands(site, 300, 333, 2, 1, dim, value_dim, dtype=torch.bfloat16)
+    options = {"causal": True, "softcap": 50.0}
+
+    def at_odd_addresses(sink, **tensors):
+        shifted = {name: torch.nn.functional.pad(x, (1, 0))[..., 1:] for name, x in tensors.items()}
+        return attend(site, **options)(**shifted, sink=sink)
+
+    check_against(site, at_odd_addresses, lambda **inputs: dense_attention(**inputs, **options), inputs)
