@@ -1,6 +1,5 @@
 """Without a GPU the kernels run in Triton's interpreter. With one, `-m gpu` selects what runs on it."""
 
-import dataclasses
 import os
 
 import pytest
@@ -17,25 +16,10 @@ settings.load_profile("seeded")
 
 
 def pytest_sessionstart():
-    """Spare the interpreter work that changes no result."""
-    if torch.cuda.is_available():
-        return
-    from triton.runtime import interpreter
+    if not torch.cuda.is_available():
+        from tests.support.interpreter import spare_repeated_work
 
-    # It tests every int32 sum for overflow, and then drops the answer.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-    # It rewires triton.language on every call of a helper; once a launch is enough.
-    launch, rewire, rewired = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
-
-    def rewire_once(function):
-        if function.__module__ not in rewired:
-            rewired.add(function.__module__)
-            return rewire(function)
-
-    interpreter._patch_lang = rewire_once
-    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: rewired.clear() or launch(*args, **kwargs)
+        spare_repeated_work()
 
 
 def pytest_runtest_setup(item):

@@ -45,8 +45,13 @@ except ValueError as error:
     assert reason in python("-c", script)
 
 
+def files_of(package):
+    paths = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    return {path.relative_to(package): path.read_bytes() for path in paths}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_from_an_install_outside_the_checkout(source, tmp_path):
+def test_an_install_outside_the_checkout_is_whole_and_runs_the_demo(source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -58,11 +63,14 @@ def test_the_demo_runs_from_an_install_outside_the_checkout(source, tmp_path):
         for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Test"]):
             subprocess.run(["git", *command], cwd=project, check=True, capture_output=True)
         requirement = f"git+{project.as_uri()}"
-    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", site, requirement)
+    options = ["--no-deps", "--no-build-isolation", "--no-index", "--no-compile"]
+    python("-m", "pip", "install", *options, "--target", site, requirement)
 
-    assert (site / "longspan/py.typed").exists()
-    assert str(site) in python("-c", "import longspan; print(longspan.__file__)", cwd=tmp_path, PYTHONPATH=str(site))
-    assert "Every operator matches." in python("-m", "longspan", cwd=tmp_path, PYTHONPATH=str(site))
+    assert files_of(site / "longspan") == files_of(project / "src/longspan")
+    if source == "wheel":  # the other install has the same bytes
+        script = "import runpy, longspan; print(longspan.__file__); runpy.run_module('longspan', run_name='__main__')"
+        output = python("-c", script, cwd=tmp_path, PYTHONPATH=str(site))
+        assert str(site) in output and "Every operator matches." in output
 
 
 def test_the_demo_fails_on_a_mismatch(monkeypatch, capsys):

@@ -1,6 +1,6 @@
 """Calls that reach every shipped tile table at its largest shape.
 
-`python -m tests.compile.calls ARCHITECTURE OPERATOR` prints each kernel's resources, a JSON object a line.
+`python -m tests.compile.calls ARCHITECTURE OPERATOR...` prints each kernel's resources, a JSON object a line.
 """
 
 import json
@@ -16,10 +16,13 @@ from longspan.ops.sparse_mla import configs as sparse_mla_configs
 from tests.compile.offline import pretend, resources
 
 DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}
+# Every target compiles each tile's most demanding variant. One target a vendor also compiles the lighter ones, which
+# use the same tiles: range plans, 16-row decoding, float sums of kv's gradient, and the loss's own pass for `lse`.
+EVERY_PATH = ("sm_90", "gfx942")
 
 
-def table_entries(configs, architecture):
-    entries = sorted({*configs.PORTABLE, *configs.TUNED.get(architecture, ())})
+def table_entries(architecture, portable, tuned):
+    entries = sorted({*portable, *tuned.get(architecture, ())})
     return [(DTYPES[size], dim) for size, dim in entries if (size, architecture) != (1, "sm_80")]
 
 
@@ -28,23 +31,32 @@ def empty(*shape, dtype=torch.float32):
 
 
 def attention(architecture):
-    for dtype, dim in table_entries(attention_configs, architecture):
+    for dtype, dim in table_entries(architecture, attention_configs.PORTABLE, attention_configs.TUNED):
         q = empty(256, 2, dim, dtype=dtype)
         out = longspan.attention(q, q, q, cu_seqlens_q=torch.tensor([0, 256]), sink=empty(2), backend="triton")
         out.backward(out.detach())
-        if (dtype, dim) == (torch.bfloat16, 128):
+        if attention_configs.config_for(architecture, dtype.itemsize, dim).narrow_forward:
+            longspan.attention(q, q, q, window=(127, 0), sink=empty(2), backend="triton")
+        if (dtype, dim) == (torch.bfloat16, 128) and architecture in EVERY_PATH:
             ranges = torch.tensor([[0, 200]])
             out = longspan.range_attention(q, q, q, longspan.plan_ranges(ranges, ranges, 256, 256), backend="triton")
             out.backward(out.detach())
-            cache = empty(4096, 1, dim, dtype=dtype)
-            for queries in (1, 8):
-                longspan.attention(empty(queries, 8, dim, dtype=dtype), cache, cache, backend="triton")
+        yield dtype, dim
+
+
+def decoding(architecture):
+    tables = attention_configs.PORTABLE_DECODING, attention_configs.TUNED_DECODING
+    for dtype, dim in table_entries(architecture, *tables):
+        cache = empty(4096, 1, dim, dtype=dtype)
+        for queries in (8, 1) if dim == 128 and architecture in EVERY_PATH else (8,):
+            longspan.attention(empty(queries, 8, dim, dtype=dtype), cache, cache, backend="triton")
         yield dtype, dim
 
 
 def select(architecture):
-    for dtype, dim in table_entries(select_configs, architecture):
-        for queries, heads in ((128, 32), (1, 128)):
+    for dtype, dim in table_entries(architecture, select_configs.PORTABLE, select_configs.TUNED):
+        config = select_configs.config_for(architecture, dtype.itemsize, dim)
+        for queries, heads in ((128, 32), (1, 128))[: 1 if config.decode == config.score else 2]:
             q, k = empty(queries, heads, dim, dtype=dtype), empty(2**17, dim, dtype=dtype)
             ranges = longspan.causal_ranges(torch.tensor([0, 2**17]), queries)
             longspan.select_topk(q, k, empty(queries, heads), *ranges, 2048, backend="triton")
@@ -53,11 +65,11 @@ def select(architecture):
 
 def indexer_loss(architecture):
     bounds, ids = torch.zeros(256, dtype=torch.int32), torch.zeros(256, 1, 2048, dtype=torch.int32)
-    for dtype, dim in table_entries(loss_configs, architecture):
-        index_heads, heads = (64, 64) if dim == 128 else (128, 128)
+    for dtype, dim in table_entries(architecture, loss_configs.PORTABLE, loss_configs.TUNED):
+        index_heads, heads = 64 if dim == 128 else 128, 128
         shapes = ((256, index_heads, dim), (256, dim), (256, index_heads), (256, heads, 576), (256, 1, 576))
         operands = [empty(*shape, dtype=dtype) for shape in shapes]
-        lse = empty(256, heads) if (dtype, dim) == (torch.bfloat16, 256) else None  # the others reach that pass
+        lse = None if dim == 128 and architecture in EVERY_PATH else empty(256, heads)
         for keys in ({"indices": ids}, {"starts": bounds, "ends": bounds}):
             loss = longspan.indexer_loss(*operands, **keys, scale=0.1, sink=empty(heads), lse=lse, backend="triton")
             loss.backward(loss.detach())
@@ -65,12 +77,14 @@ def indexer_loss(architecture):
 
 
 def sparse_mla(architecture):
-    for dtype, value_dim in table_entries(sparse_mla_configs, architecture):
+    for dtype, value_dim in table_entries(architecture, sparse_mla_configs.PORTABLE, sparse_mla_configs.TUNED):
         kv, options = empty(256, 1, value_dim + 64, dtype=dtype), {"scale": 0.1, "value_dim": value_dim}
-        for queries, deterministic in ((1, False), (64, True)):
+        config = sparse_mla_configs.config_for(architecture, dtype.itemsize, value_dim)
+        for queries, deterministic in ((64, True), (1, False))[: 1 if config.decode == config.forward else 2]:
             q, ids = empty(queries, 128, value_dim + 64, dtype=dtype), torch.zeros(queries, 1, 2048, dtype=torch.int32)
             out = longspan.sparse_mla(q, kv, ids, **options, deterministic=deterministic, backend="triton")
-            out.backward(out.detach())
+            if deterministic or architecture in EVERY_PATH:
+                out.backward(out.detach())
         yield dtype, value_dim
 
 
@@ -88,11 +102,6 @@ def quantize(architecture):
         yield dtype, dim
 
 
-def elementwise(architecture):
-    yield from swiglu(architecture)
-    yield from quantize(architecture)
-
-
 def hopper(architecture):
     for dim in (64, 128):
         q = empty(256, 2, dim, dtype=torch.bfloat16)
@@ -106,13 +115,14 @@ def hopper(architecture):
     yield "every operator"
 
 
-PORTABLE = (attention, select, sparse_mla, indexer_loss, elementwise)
-OPERATORS = {call.__name__: call for call in (*PORTABLE, swiglu, hopper)}
+PORTABLE = (attention, decoding, select, sparse_mla, indexer_loss, swiglu, quantize)
+OPERATORS = {call.__name__: call for call in (*PORTABLE, hopper)}
 
 if __name__ == "__main__":
-    architecture, operator = sys.argv[1:]
+    architecture, *operators = sys.argv[1:]
     compiled, reported = pretend(architecture), 0
-    for case in OPERATORS[operator](architecture):
-        for kernel in compiled[reported:]:
-            print(json.dumps({"case": str(case), **resources(kernel)}), flush=True)
-        reported = len(compiled)
+    for operator in operators:
+        for case in OPERATORS[operator](architecture):
+            for kernel in compiled[reported:]:
+                print(json.dumps({"operator": operator, "case": str(case), **resources(kernel)}), flush=True)
+            reported = len(compiled)

@@ -14,14 +14,12 @@ from tests.compile.offline import TARGETS
 MOST_SPILLED_BYTES = 512  # per thread; a tile that is too large for its registers spills kilobytes
 
 
-@pytest.mark.parametrize(
-    ("architecture", "operator"),
-    [("sm_90", "hopper"), *((name, call.__name__) for name in TARGETS for call in PORTABLE)],
-)
-def test_kernels_fit(architecture, operator):
+@pytest.mark.parametrize(("architecture", "backend"), [("sm_90", "hopper"), *((name, "triton") for name in TARGETS)])
+def test_kernels_fit(architecture, backend):
+    operators = ["hopper"] if backend == "hopper" else [call.__name__ for call in PORTABLE]
     # A process of its own, since a process either interprets or compiles.
     process = subprocess.run(
-        [sys.executable, "-m", "tests.compile.calls", architecture, operator],
+        [sys.executable, "-m", "tests.compile.calls", architecture, *operators],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -29,6 +27,7 @@ def test_kernels_fit(architecture, operator):
     )
     assert process.returncode == 0, process.stderr[-3000:]
     kernels = [json.loads(line) for line in process.stdout.splitlines()]
-    assert kernels
+    missing = set(operators) - {kernel["operator"] for kernel in kernels}
+    assert missing == ({"quantize"} if architecture == "sm_80" else set())  # which has no fp8
     assert not [kernel for kernel in kernels if kernel["shared"] > TARGETS[architecture][1]]
     assert not [kernel for kernel in kernels if kernel["spilled"] > MOST_SPILLED_BYTES]
