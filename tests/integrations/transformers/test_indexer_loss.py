@@ -105,7 +105,10 @@ def test_every_way_of_calling_the_model_adds_it_once():
     copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     assert model(ids, labels=ids, return_dict=False)[0] == expected.loss
     assert model.forward(ids, None, None, None, None, ids).loss == expected.loss
-    assert model(ids).aux_loss is None
+    with torch.no_grad():
+        assert model(ids).aux_loss is None
+    with pytest.raises(ValueError, match="the indexer loss needs labels"):
+        model(ids)
 
     longspan.patch(model)
     torch.testing.assert_close(model(ids, labels=ids).loss, stock(ids, labels=ids).loss)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from longspan.integrations.transformers.surgery import forward_name
@@ -55,6 +56,11 @@ def set_weight(model: Any, weight: float) -> None:
 def _forward(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(CAUSAL_LM_POSITIONAL, args, strict=False)) | kwargs
     labels, mask = given.get("labels"), given.get("attention_mask")
+    if labels is None and model.indexer_loss_weight and model.training and torch.is_grad_enabled():
+        raise ValueError(
+            "the indexer loss needs labels to reach the model; Trainer's label smoothing and compute_loss_func "
+            "keep them back. To train without it, patch with indexer_loss_weight=0"
+        )
     if labels is None or not model.indexer_loss_weight:
         return forward(*args, **kwargs)
 
