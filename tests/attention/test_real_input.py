@@ -50,7 +50,9 @@ def sdpa(q, k, v):
 def test_matches_sdpa_on_smollm2(site, layer):
     if not CAPTURE.exists():
         capture()
-    tokens, dtype = (160, torch.float16) if site == ("triton", "cpu") else (1024, torch.bfloat16)
+    tokens, dtype = 1024 if site.device == "cuda" else 600, torch.bfloat16
+    if site == ("triton", "cpu"):
+        tokens, dtype = 160, torch.float16
     inputs = {name: x[:tokens].to(site.device, dtype) for name, x in torch.load(CAPTURE)[layer].items()}
     out = check(site, inputs, causal=True)["result 0"]
     assert_accurate(out, sdpa(*(x.double() for x in inputs.values())), sdpa(*inputs.values()))

@@ -24,7 +24,7 @@ def test_matches_the_glm_indexer(site, monkeypatch):
     latent = site.randn(1, tokens, config.q_lora_rank, dtype=dtype)
     position = torch.arange(tokens, device=site.device)[None]
     rotation = glm.GlmMoeDsaRotaryEmbedding(config).to(site.device)(hidden, position)
-    causal = position[:, None] <= position[..., None]
+    counts = torch.arange(tokens + 1, device=site.device)[None]  # its mask: the running count of real tokens
 
     # The module's two products are q @ k.T and weights @ scores: take their operands.
     products = []
@@ -35,13 +35,13 @@ def test_matches_the_glm_indexer(site, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(torch, "matmul", spy)
-        theirs = indexer(hidden, latent, rotation, causal, position)[0]
+        theirs = indexer(hidden, latent, rotation, counts)[0]
     q, k, weights = products[0].left[0].to(dtype), products[0].right[0, 0].T.to(dtype), products[1].left[0, :, 0]
     products.clear()
 
     starts, ends = longspan.causal_ranges(site.ints([0, tokens]), tokens)
     ours = longspan.select_topk(q, k.contiguous(), weights, starts, ends, config.index_topk, backend=site.backend)
-    theirs = theirs.where(theirs < ends[:, None], tokens).sort().values
+    theirs = theirs.where(theirs >= 0, tokens).sort().values
     theirs = theirs.where(theirs < tokens, -1)[:, None]
     differ = (ours != theirs).any(2)[:, 0]
     assert differ.float().mean() < 0.02

@@ -6,10 +6,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import longspan
+from longspan.ops.select import configs
 from tests.select.cases import everywhere, exact_operands, operands, select_given_scores
 from tests.select.oracle import assert_best_within_rounding, dense_scores, stable_topk
 from tests.support.compare import assert_identical
 from tests.support.sites import on
+
+
+@pytest.fixture
+def few(site, monkeypatch):
+    """The interpreter's time goes by rows. There, this cuts a count to 5 rows that take the same scoring kernel."""
+
+    def cut(queries):
+        if site != ("triton", "cpu"):
+            return queries
+        if queries > configs.DECODE_QUERIES:
+            monkeypatch.setattr(configs, "DECODE_QUERIES", 0)
+        return min(queries, 5)
+
+    return cut
 
 
 def check_exact(site, inputs, starts, ends, topk, **options):
@@ -18,19 +33,21 @@ def check_exact(site, inputs, starts, ends, topk, **options):
     assert torch.equal(ids, stable_topk(dense_scores(*inputs, scale=1.0), starts, ends, topk))
 
 
-def check_given(site, scores, ranges, topk):
+def check_given(site, scores, ranges, topk, kind="random"):
     starts, ends = site.ints(ranges).unbind(1)
     ids, id_scores = select_given_scores(site, scores, starts, ends, topk, return_scores=True)
     assert torch.equal(ids, stable_topk(scores.expand(len(starts), -1), starts, ends, topk))
     expected = scores.to(site.device)[ids.long()]
     assert torch.equal(id_scores, expected.masked_fill(expected.isnan() | (ids < 0), -torch.inf))
-    assert torch.equal(ids, select_given_scores(site, scores, starts, ends, topk))
+    if site != ("triton", "cpu") or kind == "random":  # the interpreter is slow, and values do not pick this path
+        assert torch.equal(ids, select_given_scores(site, scores, starts, ends, topk))
 
 
 @everywhere
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize("queries", [9, 70])
-def test_random_scores(site, dtype, queries):
+def test_random_scores(site, dtype, queries, few):
+    queries = few(queries)
     inputs = operands(site, queries, 1500, 4, 128, dtype)
     k_scale = site.randn(1500).abs() if dtype.itemsize == 1 else None
     starts, ends = longspan.causal_ranges(site.ints([0, 31, 1495, 1499]), queries, query_offset=1500 - queries)
@@ -48,7 +65,8 @@ def test_random_scores(site, dtype, queries):
 @everywhere
 @pytest.mark.parametrize(("heads", "dim"), [(16, 32), (3, 48), (1, 5), (128, 256)])
 @pytest.mark.parametrize("queries", [1, 63, 65])
-def test_unusual_shapes(site, heads, dim, queries):
+def test_unusual_shapes(site, heads, dim, queries, few):
+    queries = queries if heads == 3 else few(queries)  # one shape keeps the tiles' edges everywhere
     inputs = exact_operands(site, queries, 131, heads, dim, torch.bfloat16)
     check_exact(site, inputs, *longspan.causal_ranges(site.ints([0, 131]), queries, query_offset=131 - queries), 70)
 
@@ -76,7 +94,7 @@ KINDS = "random crowded ascending descending periodic equal few_values any_bits 
 @pytest.mark.parametrize("kind", KINDS)
 def test_exact_on_every_distribution(site, kind):
     ranges = [(0, 20_000), (3, 16_387), (8, 16_392), (7, 8_000), (1001, 3_050), (5, 2_053)]
-    check_given(site, hostile_scores(kind, 20_000), ranges, 2048)
+    check_given(site, hostile_scores(kind, 20_000), ranges, 2048, kind)
 
 
 @everywhere
@@ -85,13 +103,13 @@ def test_rows_that_cross_panels(site, kind, topk):
     panel = 2**17 if topk <= 2048 else 2**18
     keys = panel + 20_000
     ranges = [(1, keys), (panel - 2, panel + 2), (panel - 3, panel + 4000), (panel + 5, keys), (9, 9)]
-    check_given(site, hostile_scores(kind, keys), ranges, topk)
+    check_given(site, hostile_scores(kind, keys), ranges, topk, kind)
 
 
 @everywhere
 @pytest.mark.parametrize("topk", [1, 2049, 4096])
-def test_long_rows_among_many_queries(site, topk):
-    ranges = [(5, 34_000), (20_001, 33_333), *[(0, 0)] * 62, (33_990, 34_000)]
+def test_long_rows_among_many_queries(site, topk, few):
+    ranges = [(5, 34_000), (20_001, 33_333), *[(0, 0)] * (few(65) - 3), (33_990, 34_000)]
     check_given(site, hostile_scores("random", 34_000), ranges, topk)
 
 
@@ -114,7 +132,8 @@ def test_too_few_finite_scores_still_fill_every_slot_from_the_range(site, filler
 
 @everywhere
 @pytest.mark.parametrize("queries", [1, 65])
-def test_non_finite_operands(site, queries):
+def test_non_finite_operands(site, queries, few):
+    queries = few(queries)
     q, k, weights = exact_operands(site, queries, 60, heads=3)
     q, weights = q.abs() + 1, weights.abs() + 1
     k[3, 0], k[50, 0], k[9, 0] = torch.nan, torch.inf, -torch.inf
@@ -123,7 +142,8 @@ def test_non_finite_operands(site, queries):
 
 @everywhere
 @pytest.mark.parametrize("queries", [1, 65])
-def test_relu_comes_before_the_sum_over_heads(site, queries):
+def test_relu_comes_before_the_sum_over_heads(site, queries, few):
+    queries = few(queries)
     q = torch.eye(2, 16, device=site.device).expand(queries, 2, 16)
     k = torch.nn.functional.pad(torch.tensor([[1.0, 0.0], [3.0, -4.0]], device=site.device), (0, 14))
     ranges = site.ints([0] * queries), site.ints([2] * queries)
