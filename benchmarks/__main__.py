@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import gc
 import json
 import re
 from importlib.metadata import version
@@ -57,6 +58,8 @@ def benchmark(options: argparse.Namespace, cases: list[tuple[str, str]]) -> Path
         default_tokens, trials = OPERATORS[operator][case]
         tokens = options.tokens or default_tokens
         torch.manual_seed(0)
+        trial = None
+        gc.collect()  # the last case's tensors
         torch.cuda.empty_cache()
         for trial in trials(tokens):
             row = {"operator": operator, "case": case, "tokens": tokens, "step": trial.step, "run": started}

@@ -4,5 +4,5 @@ from benchmarks.cases import attention, indexer_loss, models, parallel, select_t
 
 OPERATORS = {
     module.__name__.rpartition(".")[2]: module.CASES
-    for module in (select_topk, sparse_mla, indexer_loss, attention, swiglu, models, parallel)
+    for module in (select_topk, sparse_mla, indexer_loss, attention, swiglu, parallel, models)
 }

@@ -32,7 +32,9 @@ def trials(tokens: int, kind: str, clock: str = "events") -> Iterator[Trial]:
     # The expected lse of normal logits. Any lse takes the same time, and the check reads the same one.
     lse = (counts.log()[:, None] + SCALE**2 * DIM / 2).repeat(1, HEADS)
 
-    def step(upstream: Tensor, rows: Any = slice(None), backend: str | None = None) -> tuple[Tensor, ...]:
+    def step(
+        upstream: Tensor, rows: Any = slice(None), backend: str | None = None, trained: list[Tensor] = trained
+    ) -> tuple[Tensor, ...]:
         inputs = trained if backend is None else [trained[0][rows], trained[1], trained[2][rows]]
         own = {name: x[rows] for name, x in keys.items()}
         loss = indexer_loss(*inputs, q[rows], kv, scale=SCALE, lse=lse[rows], backend=backend, **own)
@@ -42,10 +44,13 @@ def trials(tokens: int, kind: str, clock: str = "events") -> Iterator[Trial]:
     sample = torch.linspace(0, tokens - 1, 16, device="cuda").long().unique()
 
     # The keys' gradient sums over rows, so it is checked on a run that weights only the sample. That compiles, too.
-    sampled_grad_k = step(torch.zeros_like(upstream).index_copy_(0, sample, upstream[sample]))[2]
+    # Its operands are eighths, whose dots are exact: among millions of others, a rounding would open some ReLU.
+    exact = [(x.detach() * 8).round_().div_(8).requires_grad_() for x in trained[:2]] + [weights]
+    sampled_grad_k = step(torch.zeros_like(upstream).index_copy_(0, sample, upstream[sample]), trained=exact)[2]
+    grad_k = step(upstream, sample, "reference", exact)[2]
 
     def check(name: str, results: tuple[Tensor, ...]) -> None:
-        loss, grad_q, grad_k, grad_weights = step(upstream, sample, "reference")
+        loss, grad_q, _, grad_weights = step(upstream, sample, "reference")
         assert_rows_close(name, results[0][sample, None], loss[:, None], 1e-3)
         assert_rows_close(name, results[1][sample].flatten(1), grad_q.flatten(1))
         assert_rows_close(name, results[3][sample], grad_weights)

@@ -1,6 +1,7 @@
 """One training step of a reduced model on a single document: forward, backward and AdamW, in bf16, checkpointed."""
 
 import copy
+import gc
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -12,8 +13,6 @@ import longspan
 from benchmarks.trial import OURS, Trial
 
 CHECKED_TOKENS = 4096
-STOCK_LENGTH_STEP = 1024
-LONGEST_STOCK_GLM = 11_264
 
 
 def reduced_glm() -> Any:
@@ -49,7 +48,6 @@ def _step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor) -> Tensor:
 
 
 def _fits(step: Callable[[], Tensor]) -> bool:
-    torch.cuda.empty_cache()
     try:
         step()
     except torch.OutOfMemoryError:
@@ -62,20 +60,29 @@ def _active_parameters(model: Any) -> float:
     return sum(x.numel() * (share if ".experts." in name else 1) for name, x in model.named_parameters())
 
 
-def trials(tokens: int, build: Callable[[], Any], stock: tuple[str, ...]) -> Iterator[Trial]:
+def trials(tokens: int, build: Callable[[], Any], stock: tuple[str, ...], loss: bool = False) -> Iterator[Trial]:
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # or fragments would stop stock sooner
     model = build()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)  # all of the work, and no drift
-    ids = torch.randint(256, (1, tokens + STOCK_LENGTH_STEP), device="cuda")
-    models = {OURS: longspan.patch(_sharing_weights(model))}
-    if build is reduced_glm:
-        models[f"{OURS} (with indexer loss)"] = longspan.patch(_sharing_weights(model), indexer_loss_weight=1.0)
-    models |= {f"stock {attention}": _sharing_weights(model, attention) for attention in stock}
-    steps = {name: partial(_step, each, optimizer, ids[:, :tokens]) for name, each in models.items()}
-    for name in steps:
-        if name.startswith(OURS):
-            steps[name]()  # compiles, and makes the optimizer's state
+    ids = torch.randint(256, (1, tokens), device="cuda")
     with torch.no_grad():
-        expected = _sharing_weights(model)(ids[:, : min(tokens, CHECKED_TOKENS)]).logits[0].float()
+        expected = _sharing_weights(model)(ids[:, :CHECKED_TOKENS]).logits[0].float()
+
+    def step_of(twin: Any) -> Callable[[], Tensor]:
+        return partial(_step, twin, optimizer, ids)
+
+    steps = {OURS: step_of(longspan.patch(_sharing_weights(model)))}
+    if loss:
+        steps[f"{OURS} (with indexer loss)"] = step_of(longspan.patch(_sharing_weights(model), indexer_loss_weight=1.0))
+    [*steps.values()][-1]()  # compiles every kernel, and makes the optimizer's state
+    notes = [f"weights and optimizer: {torch.cuda.memory_allocated() / 2**20:,.0f} MiB"]
+    for attention in stock:
+        if _fits(step := step_of(_sharing_weights(model, attention))):
+            steps[f"stock {attention}"] = step
+        else:
+            notes.append(f"stock {attention} runs out of memory")
+            optimizer.zero_grad()
+            gc.collect()
 
     def check(name: str, logits: Tensor) -> None:
         """The first tokens against stock eager. In a few rows a rounding picks another expert, hence the median."""
@@ -83,26 +90,16 @@ def trials(tokens: int, build: Callable[[], Any], stock: tuple[str, ...]) -> Ite
         if not (error < 0.05 and logits.isfinite().all() and all(x.isfinite().all() for x in model.parameters())):
             raise AssertionError(f"{name} is wrong: its logits are off by {error:.3g}, or not finite")
 
-    note = f"weights and optimizer: {torch.cuda.memory_allocated() / 2**20:,.0f} MiB"
-    if build is reduced_glm and tokens == LONGEST_STOCK_GLM:
-        fits = _fits(partial(_step, models["stock sdpa"], optimizer, ids))
-        note += f"; stock {'still fits' if fits else 'runs out of memory'} at {ids.shape[1]:,} tokens"
-        optimizer.zero_grad()
-    torch.cuda.empty_cache()
-    clock = "once" if tokens > 32_768 else "events"
-    yield Trial("training step", steps, check, 6 * _active_parameters(model) * tokens, clock=clock, note=note)
+    flops, clock = 6 * _active_parameters(model) * tokens, "once" if tokens > 32_768 else "events"
+    yield Trial("training step", steps, check, flops, clock=clock, note="; ".join(notes))
 
 
-def _glm(tokens: int, *stock: str) -> tuple[str, tuple[int, Callable[[int], Iterator[Trial]]]]:
-    return f"glm-{tokens // 1024}K", (tokens, partial(trials, build=reduced_glm, stock=stock))
+def _glm(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]:
+    stock = ("sdpa", "eager") if thousands <= 8 else ("sdpa",) if thousands <= 16 else ()
+    return 1024 * thousands, partial(trials, build=reduced_glm, stock=stock, loss=thousands in (16, 128))
 
 
-CASES = dict(
-    [
-        _glm(4096, "sdpa", "eager"),
-        _glm(8192, "sdpa"),
-        _glm(LONGEST_STOCK_GLM, "sdpa"),
-        *map(_glm, (16_384, 32_768, 65_536, 131_072)),
-        ("gpt-oss-8K", (8192, partial(trials, build=reduced_gpt_oss, stock=("eager",)))),
-    ]
-)
+CASES = {
+    **{f"glm-{thousands}K": _glm(thousands) for thousands in (4, 8, 11, 12, 13, 16, 32, 64, 128)},
+    "gpt-oss-8K": (8192, partial(trials, build=reduced_gpt_oss, stock=("eager",))),
+}

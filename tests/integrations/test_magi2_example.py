@@ -37,7 +37,7 @@ def test_it_runs_on_a_cpu(run):
 
 
 @pytest.mark.gpu
-def test_memory_is_linear_up_to_full_size(run):
+def test_memory_is_linear_up_to_full_size(run, much_gpu_memory):
     half, full = run("--tokens", "28672", "--steps", "1"), run("--steps", "1")
     assert "1 x 57,344 tokens" in full
     assert peak_mib(half) < peak_mib(full) <= 2.1 * peak_mib(half)

@@ -32,7 +32,21 @@ class Explanation(NamedTuple):
         return all(re.search(pattern, field) for pattern, field in zip(self, race, strict=False))
 
 
-EXPLAINED: list[Explanation] = []
+_HANDOVER = r"def _\w+_kernel\(|gl\.warp_specialize\("
+EXPLAINED = [
+    Explanation(
+        r"_(for|back)ward_kernel", "", _HANDOVER, _HANDOVER,
+        "The compiler's own code hands each warp its role and arguments through shared memory. The machine code has a "
+        "barrier of the whole program between every such write and read, which racecheck misses for some warps. "
+        "A kernel of a few lines with `warp_specialize` draws the same report.",
+    ),
+    Explanation(
+        "_forward_kernel", "", r"shared_factors\.(load|store)", r"shared_factors\.(load|store)",
+        "Sparse MLA's row factors. In the machine code every warp waits for `posted` before its reads, and for `taken` "
+        "before its writes, and each arrival follows its role's barrier. The reports name single warps of a few "
+        "programs, and results under racecheck are bitwise those without it.",
+    ),
+]  # fmt: skip
 
 
 def _place(file, line, sources):

@@ -102,6 +102,13 @@ def prefetch(addresses: gl.tensor) -> None:
     gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], gl.int32, is_pure=False, pack=1)
 
 
+@gluon.jit
+def publish(address: gl.tensor, value: gl.tensor) -> None:
+    """Store an int32 that other programs may read meanwhile, with which a plain store would race."""
+    store: gl.constexpr = "st.relaxed.gpu.global.b32 [$1], $2;"
+    gl.inline_asm_elementwise(store, "=r,l,r", [address, value], gl.int32, is_pure=False, pack=1)
+
+
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy if Triton could not tell that its rows can be read 16 bytes at a time."""
     *outer, inner = tensor.stride()

@@ -9,8 +9,14 @@ from longspan.ops.select import library
 from tests.integrations.transformers.models import devices
 
 
+@pytest.fixture
+def room(device, request):
+    if device == "cuda":
+        request.getfixturevalue("much_gpu_memory")
+
+
 @devices
-def test_the_loss_falls_with_the_recipes_chunk(device, monkeypatch, capsys):
+def test_the_loss_falls_with_the_recipes_chunk(device, room, monkeypatch, capsys):
     monkeypatch.setenv(VARIABLE, "2048")
     chunks, select = set(), library.select_topk
     monkeypatch.setattr(library, "select_topk", lambda *args: chunks.add(args[8]) or select(*args))
@@ -21,7 +27,7 @@ def test_the_loss_falls_with_the_recipes_chunk(device, monkeypatch, capsys):
 
 
 @devices
-def test_the_loss_curve_is_that_of_stock_transformers(device):
+def test_the_loss_curve_is_that_of_stock_transformers(device, room):
     tokens, tolerance = (600, 1e-3) if device == "cpu" else (4096, 2e-2)  # float32; bfloat16
     curves = train_glm.main(["--device", device, "--tokens", str(tokens), "--steps", "6", "--compare"])
     torch.testing.assert_close(curves["longspan"], curves["stock"], rtol=tolerance, atol=0)

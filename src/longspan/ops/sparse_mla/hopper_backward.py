@@ -26,6 +26,7 @@ from longspan.device.hopper import (
     new_barriers,
     opaque_zero,
     product_layout,
+    publish,
     signal,
     store_rows,
 )
@@ -124,7 +125,7 @@ def _key_side(
     tiles = gl.cdiv(end, TILE)
     for step in range(tiles):
         tile = (first_tile + step) % tiles
-        gl.atomic_xchg(progress, tile, sem="relaxed")  # only a hint, but plain stores would be a data race
+        publish(progress, tile)
         ids = load_ids(id_row, tile * TILE, end, gl.SliceLayout(1, LINES))[:, None]
         mbarrier.wait(posted, step & 1)  # which also says that the queries and their gradient have landed
         zero = opaque_zero(step)
