@@ -17,5 +17,6 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable ".[dev]"
+	-$(BIN)/python -m compileall -qq -j0 -x '/transformers/models/' .venv/lib  # on all cores, where pip uses one
 	touch $@

@@ -21,7 +21,7 @@ def test_kernels_fit(architecture, backend):
     process = subprocess.run(
         [sys.executable, "-m", "tests.compile.calls", architecture, *operators],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},  # a seventh less time
         capture_output=True,
         text=True,
     )
