@@ -39,9 +39,9 @@ TUNED = {
     },
     "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(1, 1024, 4, 1)) for size in (1, 2, 4)},
 }
-# Warps of the choice kernel where its own count does not suit. Blackwell spills with fewer, and
+# Warps of the choice kernel where its own count does not suit. Ampere and Blackwell spill with fewer, and
 # 16 warps of 64 threads are all that an AMD program may have.
-CHOICE_WARPS = {"sm_100": 32, "sm_120": 32, "gfx90a": 16, "gfx942": 16, "gfx950": 16}
+CHOICE_WARPS = {"sm_80": 32, "sm_100": 32, "sm_120": 32, "gfx90a": 16, "gfx942": 16, "gfx950": 16}
 
 
 def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:

@@ -55,6 +55,8 @@ def _forward_kernel(
     if not SPLIT:  # a share is too short to repay the scan
         end, used = used_slots(indices, id_stride, first, end, key_tokens)
         has_holes = used < end
+        # The same value, from a sum within a warp. Triton 3.8's loop spills unless its bound is known to be uniform.
+        end = tl.sum(tl.where(tl.arange(0, 32) == 0, end, 0))
     if FEATURES == 0:
         query_front = gather(q, q_strides[1], q_strides[2], heads, real, 0, VALUE_DIM, VALUE_WIDTH)
         if DIM > VALUE_DIM:
