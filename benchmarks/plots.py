@@ -30,7 +30,7 @@ def training(rows: list[dict[str, Any]]) -> Figure:
     rows = [row for row in rows if row["operator"] == "models" and row["case"].startswith("glm")]
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     figure.suptitle("One training step of a reduced GLM-5.2 on one H100", fontsize=11)
-    measures = [("seconds", "ms", 1e3), ("peak GiB beyond weights and optimizer", "temporary_mib", 1024)]
+    measures = [("seconds", "ms", 1e3), ("peak GiB beyond\nweights and optimizer", "temporary_mib", 1024)]
     for axes, (label, measure, unit) in zip(figure.subplots(1, 2), measures, strict=True):
         for name, legend in ((OURS, "longspan.patch(model)"), ("stock sdpa", "stock transformers, while it fits")):
             own = [row for row in rows if name in row["results"]]

@@ -33,7 +33,6 @@ TINY = {
     "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
     "v_head_dim": 16, "index_n_heads": 16, "index_head_dim": 16, "index_topk": 32,
 }  # fmt: skip
-WARM_UP_STEPS = 10
 
 
 def reduced_glm(device: str) -> Any:
@@ -66,8 +65,8 @@ def packed_batches(documents: list[bytes], tokens: int, device: str) -> Iterator
 def train(name: str, model: Any, documents: list[bytes], tokens: int, steps: int) -> list[float]:
     """Returns each step's language-model loss."""
     device = model.device.type
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2 if device == "cpu" else 1e-4, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP_STEPS, total_iters=WARM_UP_STEPS)
+    rate = 5e-3 if device == "cpu" else 2e-5  # at full width, the loss spikes from about 5e-5
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     losses, batches = [], packed_batches(documents, tokens, device)
     for step in (progress := trange(steps, desc=name, unit="step")):
         started = time.perf_counter()
@@ -76,7 +75,6 @@ def train(name: str, model: Any, documents: list[bytes], tokens: int, steps: int
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
 
         indexer = 0.0 if output.aux_loss is None else output.aux_loss.item()
         losses.append(output.loss.item() - indexer)
