@@ -78,7 +78,8 @@ def range_attention(device: torch.device) -> Case:
 
 
 def select_topk(device: torch.device) -> Case:
-    tokens, heads, topk = (2048, 8, 256) if device.type == "cpu" else (16_384, 32, 2048)
+    # With fewer heads, many keys score exactly 0, and torch.topk settles ties arbitrarily.
+    tokens, heads, topk = (2048, 16, 256) if device.type == "cpu" else (16_384, 32, 2048)
     q, k = _sampler(device)(tokens, heads, 128), _sampler(device)(tokens, 128)
     weights = torch.randn(tokens, heads, device=device)
     starts, ends = longspan.causal_ranges(torch.tensor([0, tokens], device=device), tokens)
