@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from longspan.device import cache
 from longspan.ops.indexer_loss import configs, reference
 from tests.indexer_loss.cases import TRAINED, arguments, both_stages, check, everything, exact_lse, indexer_loss
 from tests.indexer_loss.oracle import dense_loss
@@ -44,6 +45,16 @@ def test_the_reference_in_float64_over_several_chunks(stage, monkeypatch):
     call = arguments(site, stage, 9, index=(9, 8), attention=(9, 8), dtype=torch.float64)
     results = check(site, call | {"weights": call["weights"].double(), "sink": None})
     assert results["result 0"].dtype == torch.float64
+
+
+@on("triton")
+@pytest.mark.parametrize("with_sink", [True, False])
+def test_bands_of_ids_when_the_keys_outgrow_the_cache(site, with_sink, monkeypatch):
+    monkeypatch.setattr(cache, "CACHED_BYTES", 1)
+    monkeypatch.setattr(cache, "BAND", 16)
+    call = arguments(site, "sparse", 4, topk=40)
+    call["indices"][0, 0, :16] = call["indices"][1, 0, 16:] = call["indices"][2] = -1
+    check(site, call if with_sink else call | {"sink": None})
 
 
 @on("triton")

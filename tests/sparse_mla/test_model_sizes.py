@@ -2,12 +2,13 @@
 
 import pytest
 
+from longspan.device import cache
 from longspan.ops.sparse_mla import reference
 from tests.sparse_mla.cases import SCALE, attend, check, everywhere, operands, random_ids, upstream_for
 from tests.sparse_mla.oracle import dense_sparse_mla
 from tests.support.compare import assert_accurate, assert_identical, results_and_gradients
 from tests.support.memory import temporary_bytes
-from tests.support.sites import Site
+from tests.support.sites import Site, on
 
 MIB = 2**20
 
@@ -23,6 +24,19 @@ def gpu_kernels(site):
 def test_glm_decoding_and_prefill(site, gpu_kernels, queries):
     inputs = operands(site, queries, 4096, heads=64)
     check(site, inputs, random_ids(site, inputs, 2048, padding=0.01))
+
+
+@on("hopper")
+@pytest.mark.parametrize("groups", [1, 3])
+def test_keys_that_outgrow_the_cache(site, groups, monkeypatch):
+    """The forward takes several launches, and the backward meets cold rows."""
+    inputs = operands(site, 4501 // groups, 24_000 // groups, heads=groups, groups=groups)
+    assert cache.outgrows_cache(inputs["kv"])
+    ids = random_ids(site, inputs, 200)
+    actual = check(site, inputs, ids)
+
+    monkeypatch.setattr(cache, "CACHED_BYTES", inputs["kv"].nbytes)
+    assert_identical(attend(site, ids)(**inputs), (actual["result 0"], actual["result 1"]))
 
 
 @everywhere

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from longspan.device import cache
 from longspan.ops.sparse_mla import reference, triton_backward, triton_forward
 from tests.sparse_mla.cases import attend, check, everywhere, operands, random_ids, upstream_for
 from tests.support.compare import assert_accurate, assert_identical, results_and_gradients
@@ -156,6 +157,13 @@ def test_chunks_that_end_inside_a_token(site, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK_ELEMENTS", 1)
     monkeypatch.setattr(triton_backward, "WORKSPACE_BYTES", 3 * 2 * 10 * 16 * inputs["q"].element_size())
     check(site, inputs, random_ids(site, inputs, 10))
+
+
+@on("triton")
+@either_sum
+def test_rows_of_several_bands_and_part_of_one(site, deterministic):
+    inputs = operands(site, 3, 700, heads=4, groups=2, dim=32)
+    check(site, inputs, random_ids(site, inputs, 2 * cache.BAND + 5), value_dim=32, deterministic=deterministic)
 
 
 @everywhere

@@ -103,10 +103,11 @@ def prefetch(addresses: gl.tensor) -> None:
 
 
 @gluon.jit
-def publish(address: gl.tensor, value: gl.tensor) -> None:
-    """Store an int32 that other programs may read meanwhile, with which a plain store would race."""
-    store: gl.constexpr = "st.relaxed.gpu.global.b32 [$1], $2;"
-    gl.inline_asm_elementwise(store, "=r,l,r", [address, value], gl.int32, is_pure=False, pack=1)
+def prefetch_run(addresses: gl.tensor, wanted: gl.tensor, BYTES: gl.constexpr) -> None:
+    """Bring BYTES from each wanted address into L2. Both are multiples of 16. A warp's threads take turns."""
+    code: gl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $3; }"
+    operands = [addresses, wanted.to(gl.int32), BYTES]
+    gl.inline_asm_elementwise(code, "=r,l,r,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:

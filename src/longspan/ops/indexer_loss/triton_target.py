@@ -4,11 +4,14 @@ Keys lie along a tile's rows and (query, head) pairs along its columns, so the s
 within a warp and needs no second accumulator. A sparse tile has one query; a dense one has several.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from longspan.core.sinks import merged_sink
+from longspan.device.cache import bands
 from longspan.device.launch import ceil_div, launch, padded, target_of
 from longspan.device.maths import INFINITY, LOG2_E, dot
 from longspan.device.softmax import advance_softmax, base2_lse, finish_softmax
@@ -22,11 +25,11 @@ def _target_kernel(
     q: tl.tensor, kv: tl.tensor, q_strides: tl.tuple, kv_strides: tl.tuple, scale: tl.tensor,
     indices: tl.tensor, index_strides: tl.tuple, slots: tl.tensor, starts: tl.tensor, ends: tl.tensor,
     rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor, splits: tl.tensor,
-    lse: tl.tensor, sink: tl.tensor, target: tl.tensor, target_stride: tl.tensor,
+    lse: tl.tensor, target: tl.tensor, target_stride: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, QUERIES: tl.constexpr, HEAD_TILE: tl.constexpr, KEYS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `target` from `lse`, or with no `target`, writes `lse`."""
+    """Writes `target` from `lse`, or with no `target`, joins these keys to `lse`."""
     first_row = ((tl.cdiv(rows, QUERIES) - 1 - tl.program_id(0) // splits) * QUERIES).to(tl.int64)
     column = tl.arange(0, QUERIES * HEAD_TILE)
     row = first_row + column // HEAD_TILE
@@ -76,13 +79,13 @@ def _target_kernel(
                 tl.store(places, sums, stored)
 
         if target is None:
-            head_sink = -INFINITY if sink is None else tl.load(sink + head, live, 0.0)
-            tl.store(lse + row * HEADS + head, finish_softmax(running_max, running_sum, head_sink)[1], live)
+            own = lse + row * HEADS + head
+            tl.store(own, finish_softmax(running_max, running_sum, tl.load(own, live, 0.0))[1], live)
         elif HEADS > HEAD_TILE:
             tl.debug_barrier()  # the next heads add to sums that other threads stored
 
 
-def _run(problem: Problem, lse: Tensor, sink: Tensor | None, target: Tensor | None, first_key: int) -> None:
+def _launch(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -> None:
     q, kv, indices = problem.q, problem.kv, problem.indices
     rows, heads, dim = q.shape
     config = configs.target_config_for(target_of(q.device).architecture, q.element_size())
@@ -96,21 +99,31 @@ def _run(problem: Problem, lse: Tensor, sink: Tensor | None, target: Tensor | No
         q, kv, q.stride(), kv.stride(), problem.scale,
         indices, *((None, 0) if indices is None else (indices.stride(), indices.shape[2])),
         problem.starts, problem.ends, rows, first_key, len(kv), splits,
-        lse, sink, target, 0 if target is None else target.stride(0),
+        lse, target, 0 if target is None else target.stride(0),
         heads, dim, queries, head_tile, keys, min(tiles.step, padded(dim)), **tiles.options,
     )  # fmt: skip
+
+
+def _run(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -> None:
+    if problem.indices is None:
+        _launch(problem, lse, target, first_key)
+        return
+    for band in bands(problem.indices.shape[2], problem.kv):
+        part = problem._replace(indices=problem.indices[..., band])
+        _launch(part, lse, None if target is None else target[:, band], first_key)
 
 
 def with_lse(problem: Problem, room: Tensor) -> Problem:
     """If the caller gave no `lse`, compute it into `room`."""
     if problem.lse is not None:
         return problem
-    _run(problem, room, merged_sink(problem.sink, problem.dtype), None, 0)
+    sink = merged_sink(problem.sink, problem.dtype)
+    _run(problem, room.fill_(-math.inf) if sink is None else room.copy_(sink), None, 0)
     return problem._replace(lse=room)
 
 
 def fill_target(problem: Problem, target: Tensor, first_key: int = 0) -> None:
     """Sum over heads and ranks. Only the slots of a row's own keys are meaningful afterwards."""
     assert problem.lse is not None
-    _run(problem, problem.lse, None, target, first_key)
+    _run(problem, problem.lse, target, first_key)
     problem.sum_over_ranks(target)

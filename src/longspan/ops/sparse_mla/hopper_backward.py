@@ -5,7 +5,6 @@ those terms, while two others prepare its next tile and accumulate q's gradient.
 the sums varies, so deterministic calls use the portable kernels.
 """
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -26,7 +25,6 @@ from longspan.device.hopper import (
     new_barriers,
     opaque_zero,
     product_layout,
-    publish,
     signal,
     store_rows,
 )
@@ -34,6 +32,7 @@ from longspan.device.hopper_sums import LINES, add_rows, finish
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import base2_lse
 from longspan.ops.sparse_mla import hopper_ids
+from longspan.ops.sparse_mla.hopper_sweep import cold_ids, fetch_sums, join, new_sweep, spread_ids, stamp
 from longspan.ops.sparse_mla.hopper_tiles import (
     COUNTS,
     TAIL,
@@ -45,11 +44,13 @@ from longspan.ops.sparse_mla.hopper_tiles import (
     locate,
     names_a_key,
     task_count,
+    token_chunks,
 )
 from longspan.ops.sparse_mla.problem import Problem
 from longspan.ops.sparse_mla.triton_backward import prepare
 
 SORTED_BYTES = 128 * 2**20  # for one chunk of queries' ids
+EARLY = gl.constexpr(128)  # features whose sums are fetched before the key side is ready for the tile
 
 # Places in the two arrays of shared tiles. The narrow one holds the tails of the first two.
 QUERIES, KEYS, UPSTREAM = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
@@ -59,6 +60,7 @@ WEIGHTS, SCORE_GRADS = gl.constexpr(2), gl.constexpr(3)
 @gluon.jit
 def _query_side(
     id_source: gl.tuple, kv: gl.tensor, kv_stride: gl.tensor, buffers: gl.tuple, barriers: gl.tuple,
+    sums: gl.tensor, sum_stride: gl.tensor, sweep: gl.tuple,
     grad_q: gl.tensor, lse: gl.tensor, delta: gl.tensor, heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     """Two warpgroups, which divide every product by columns."""
@@ -81,7 +83,9 @@ def _query_side(
         query_tail, key_tail = narrow.index(zero + QUERIES), narrow.index(zero + KEYS)
         shared_weights, shared_grads = narrow.index(zero + WEIGHTS), narrow.index(zero + SCORE_GRADS)
         copy_with_tail(keys, key_tail, kv + ids.to(gl.int64) * kv_stride, names_a_key(ids, key_tokens), DIM)
+        used = spread_ids(id_row, (first_tile + step) % tiles * TILE, end)
         ids = load_ids(id_row, (first_tile + step + 1) % tiles * TILE, end, by_row)
+        times = stamp(sweep, used, key_tokens)
         copies_landed()
 
         zeros = gl.zeros([TILE, TILE], gl.float32, layout)
@@ -95,11 +99,14 @@ def _query_side(
         weights = gl.exp2(gl.where(exponent > 0, 0.0, exponent))
         grad_scores = weights * (grad_weights - row_delta[:, None]) * scale
 
+        cold = cold_ids(sweep, used, key_tokens, times)
+        fetch_sums(sums, sum_stride, cold, 0, EARLY)
         mbarrier.wait(taken, (step & 1) ^ 1)
         shared_weights.store(weights.to(keys.dtype))
         shared_grads.store(grad_scores.to(keys.dtype))
         fence_async_shared()
         signal(posted)  # its barrier also joins the two warpgroups' halves of the tile
+        fetch_sums(sums, sum_stride, cold, EARLY, DIM)
 
         product = warpgroup_mma(shared_grads, keys, gradient, is_async=True)
         if DIM > VALUES:
@@ -116,7 +123,7 @@ def _query_side(
 @gluon.jit
 def _key_side(
     id_source: gl.tuple, buffers: gl.tuple, barriers: gl.tuple, sums: gl.tensor, sum_stride: gl.tensor,
-    progress: gl.tensor, DIM: gl.constexpr,
+    DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     id_row, end, key_tokens, first_tile = id_source
     wide, narrow = buffers
@@ -124,9 +131,7 @@ def _key_side(
     zeros = gl.zeros([TILE, TILE], gl.float32, product_layout(TILE))
     tiles = gl.cdiv(end, TILE)
     for step in range(tiles):
-        tile = (first_tile + step) % tiles
-        publish(progress, tile)
-        ids = load_ids(id_row, tile * TILE, end, gl.SliceLayout(1, LINES))[:, None]
+        ids = load_ids(id_row, (first_tile + step) % tiles * TILE, end, gl.SliceLayout(1, LINES))[:, None]
         mbarrier.wait(posted, step & 1)  # which also says that the queries and their gradient have landed
         zero = opaque_zero(step)
         queries, upstream = wide.index(zero + QUERIES), wide.index(zero + UPSTREAM)
@@ -145,10 +150,10 @@ def _key_side(
             add_rows(rows + first, present, terms)
 
 
-@gluon.jit(do_not_specialize=COUNTS)
+@gluon.jit(do_not_specialize=[*COUNTS, "round_ticks"])
 def _backward_kernel(
-    grad_q: gl.tensor, sums: gl.tensor, progress: gl.tensor, lse: gl.tensor, delta: gl.tensor, ends: gl.tensor,
-    grad_out: gl.tensor, grad_strides: gl.tuple,
+    grad_q: gl.tensor, sums: gl.tensor, clock: gl.tensor, round_ticks: gl.tensor,
+    lse: gl.tensor, delta: gl.tensor, ends: gl.tensor, grad_out: gl.tensor, grad_strides: gl.tuple,
     q: gl.tensor, q_strides: gl.tuple, kv: gl.tensor, kv_strides: gl.tuple,
     indices: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
@@ -167,22 +172,22 @@ def _backward_kernel(
     )
 
     end = gl.load(ends + token * groups + group)
-    # Start where the other programs are. With ascending ids, all then add to one band of keys, which L2 can hold.
-    # The read is an atomic so that every thread gets the same value.
-    first_tile = gl.atomic_add(progress, 0, sem="relaxed") % gl.maximum(gl.cdiv(end, TILE), 1)
+    first_tile = join(clock, round_ticks, gl.cdiv(end, TILE))
     barrier()  # it comes through scratch memory, which `warp_specialize` reuses without waiting for the readers
     id_source = (indices + token * token_stride + group * group_stride, end, key_tokens, first_tile)
     place = token * groups * group_heads + first_head
+    sums += group * DIM
     gl.warp_specialize(
         [
             (
                 _query_side,
                 (
                     id_source, kv + group * kv_strides[1], kv_strides[0], buffers, barriers,
+                    sums, groups * DIM, (clock, round_ticks, group, groups),
                     grad_q + place * DIM, lse + place, delta + place, heads, scale, DIM,
                 ),
             ),
-            (_key_side, (id_source, buffers, barriers, sums + group * DIM, groups * DIM, progress, DIM)),
+            (_key_side, (id_source, buffers, barriers, sums, groups * DIM, DIM)),
         ],
         [4],
         [72],
@@ -195,15 +200,13 @@ def backward(
     """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`."""
     delta, _, (sums, _) = prepare(problem, out, grad_out, grad_lse)
     q, kv, indices, grad_out = aligned(problem.q), aligned(problem.kv), problem.indices, aligned(grad_out)
-    grad_q, progress, lse = q.new_empty(q.shape), q.new_zeros(1, dtype=torch.int32), lse.contiguous()
-    step = max(SORTED_BYTES // max(4 * indices.shape[1:].numel(), 1) // 4, 1) * 4  # which keeps slices aligned
-    for first in range(0, len(q), step):
-        rows = slice(first, first + step)
+    grad_q, sweep, lse = q.new_empty(q.shape), new_sweep(kv), lse.contiguous()
+    for rows in token_chunks(problem, SORTED_BYTES // max(4 * indices.shape[1:].numel(), 1)):
         ordered, ends = hopper_ids.in_order(indices[rows], len(kv))
         chunk = problem._replace(q=q[rows], kv=kv, indices=ordered)
         launch_on(
             _backward_kernel, task_count(chunk), chunk,
-            grad_q[rows], sums, progress, lse[rows], delta[rows], ends, grad_out[rows], grad_out.stride()[:2], warps=8,
+            grad_q[rows], sums, *sweep, lse[rows], delta[rows], ends, grad_out[rows], grad_out.stride()[:2], warps=8,
         )  # fmt: skip
         del ordered, chunk
     return grad_q, finish(sums, kv.dtype), delta

@@ -17,9 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from longspan.core.sinks import merged_sink
+from longspan.device.cache import outgrows_cache
 from longspan.device.hopper import (
     FLAT,
     OPERAND,
+    aligned,
     barrier,
     copies_landed,
     copy_layout,
@@ -45,12 +47,14 @@ from longspan.ops.sparse_mla.hopper_tiles import (
     locate,
     names_a_key,
     task_count,
+    token_chunks,
 )
 from longspan.ops.sparse_mla.problem import Problem
 
 HALF = gl.constexpr(VALUES // 2)
 SLACK = gl.constexpr(4)  # lets the accumulators skip nearly every rescaling
 ONE = gl.constexpr(0x3F800000)  # the bits of 1.0, which order as the factors do
+ROUNDS = 32  # tasks for each program in one launch, when the keys outgrow L2
 
 
 @gluon.jit
@@ -238,7 +242,12 @@ def _forward_kernel(
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    tasks, extents = task_count(problem), hopper_ids.extents(problem.indices, len(problem.kv))
-    programs = min(tasks, target_of(out.device).processors)
-    sink = merged_sink(problem.sink, torch.float32)
-    launch_on(_forward_kernel, programs, problem, out, lse, sink, tasks, extents, warps=4)
+    kv, processors = aligned(problem.kv), target_of(out.device).processors
+    extents, sink = hopper_ids.extents(problem.indices, len(kv)), merged_sink(problem.sink, torch.float32)
+    # Programs that start together read the same band of keys together, and each launch undoes their drift.
+    size = len(out) * ROUNDS * processors // max(task_count(problem), 1) if outgrows_cache(kv) else len(out)
+    for rows in token_chunks(problem, size):
+        chunk = problem._replace(q=problem.q[rows], kv=kv, indices=problem.indices[rows])
+        tasks = task_count(chunk)
+        leading = (out[rows], lse[rows], sink, tasks, extents[rows])
+        launch_on(_forward_kernel, min(tasks, processors), chunk, *leading, warps=4)

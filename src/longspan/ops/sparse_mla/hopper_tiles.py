@@ -51,6 +51,12 @@ def task_count(problem: Problem) -> int:
     return len(problem.q) * problem.groups * ceil_div(problem.group_heads, TILE.value)
 
 
+def token_chunks(problem: Problem, size: int) -> list[slice]:
+    """Of `size` tokens, rounded up to four so that slices stay aligned and share one compiled kernel."""
+    step = max(ceil_div(size, 4), 1) * 4
+    return [slice(first, first + step) for first in range(0, len(problem.q), step)]
+
+
 def launch_on(kernel: triton.JITFunction, programs: int, problem: Problem, *leading: object, warps: int) -> None:
     """Launch a kernel whose own `leading` arguments are followed by those that both share."""
     q, kv = aligned(problem.q), aligned(problem.kv)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longspan.device.cache import BAND
 from longspan.device.launch import ceil_div
 from longspan.device.maths import INFINITY, LOG2_E, dot
 from longspan.device.scatter import Accumulator, new_accumulator, scatter_add, to_gradient
@@ -164,18 +165,24 @@ def _query_gradient_kernel(
     store_rows(grad_q, row * group_heads + heads, heads < group_heads, part * FEATURES, gradient * scale, DIM)
 
 
-@triton.jit(do_not_specialize=[*COUNTS, "first_row"])
+@triton.jit(do_not_specialize=[*COUNTS, "first_row", "rows", "band_tiles"])
 def _key_gradient_kernel(
     sums: tl.tensor, fixed_scale: tl.tensor, probabilities: tl.tensor, grad_scores: tl.tensor,
-    head_room: tl.tensor, first_row: tl.tensor, grad_out: tl.tensor, grad_strides: tl.tuple,
+    head_room: tl.tensor, first_row: tl.tensor, rows: tl.tensor, band_tiles: tl.tensor,
+    grad_out: tl.tensor, grad_strides: tl.tuple,
     q: tl.tensor, kv: tl.tensor, indices: tl.tensor, q_strides: tl.tuple, kv_strides: tl.tuple,
     token_stride: tl.tensor, group_stride: tl.tensor, id_stride: tl.tensor,
     count: tl.tensor, key_tokens: tl.tensor, groups: tl.tensor, group_heads: tl.tensor, scale: tl.tensor,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program adds what one [keys, heads] tile of the workspace owes to those keys' gradients."""
+    """A program adds what one [keys, heads] tile of the workspace owes to those keys' gradients.
+
+    All of the chunk's rows take one band of slots before the next, so that its sums stay in L2.
+    """
     chunk_row, head_tile = divide(tl.program_id(0), tl.cdiv(group_heads, HEADS))
-    chunk_row, key_tile = divide(chunk_row, tl.cdiv(count, KEYS))
+    chunk_row, key_tile = divide(chunk_row, band_tiles)
+    band, chunk_row = divide(chunk_row, rows)
+    key_tile += band * band_tiles
     token, group = divide(chunk_row.to(tl.int64) + first_row, groups)
     indices += token * token_stride + group * group_stride
     ids, valid = load_ids(indices, id_stride, key_tile * KEYS, count, key_tokens, KEYS)
@@ -240,8 +247,9 @@ def _add_chunks(
         tiles = config.query_gradient
         run(_query_gradient_kernel, tiles, size * ceil_div(q.shape[2], tiles.features), grad_q, *chunk, ends)
         tiles = config.key_gradient
-        parts = size * ceil_div(count, tiles.keys)
-        run(_key_gradient_kernel, tiles, parts, *accumulator, probabilities, *chunk, *upstream)
+        band_tiles = ceil_div(min(count, BAND), tiles.keys)
+        parts = size * ceil_div(count, BAND) * band_tiles
+        run(_key_gradient_kernel, tiles, parts, *accumulator, probabilities, *chunk, size, band_tiles, *upstream)
 
 
 def backward(

@@ -1,0 +1,24 @@
+"""Reading keys by id when they outgrow L2.
+
+The selector's ids ascend, so the same run of slots names about the same *band* of keys in neighbouring
+rows. If many rows take one band before any takes the next, each key comes from memory once for all of them.
+"""
+
+from torch import Tensor
+
+from longspan.device.launch import ceil_div
+
+CACHED_BYTES = 24 * 2**20  # half of an H100's L2, whose two halves each keep a copy of what they read
+BAND = 256  # slots. A row reads its queries again for each band, which narrower ones would not repay
+
+
+def outgrows_cache(keys: Tensor) -> bool:
+    return keys.nbytes > CACHED_BYTES
+
+
+def bands(slots: int, keys: Tensor) -> list[slice]:
+    """A row's slots in runs that each name about as many `keys` as L2 holds."""
+    if not outgrows_cache(keys):
+        return [slice(0, slots)]
+    width = max(slots // ceil_div(keys.nbytes, CACHED_BYTES) // BAND, 1) * BAND
+    return [slice(first, first + width) for first in range(0, slots, width)]
