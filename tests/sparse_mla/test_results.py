@@ -161,7 +161,8 @@ def test_chunks_that_end_inside_a_token(site, monkeypatch):
 
 @on("triton")
 @either_sum
-def test_rows_of_several_bands_and_part_of_one(site, deterministic):
+def test_rows_of_several_bands_and_part_of_one(site, deterministic, monkeypatch):
+    monkeypatch.setattr(cache, "CACHED_BYTES", 1)
     inputs = operands(site, 3, 700, heads=4, groups=2, dim=32)
     check(site, inputs, random_ids(site, inputs, 2 * cache.BAND + 5), value_dim=32, deterministic=deterministic)
 

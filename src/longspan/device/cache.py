@@ -16,9 +16,7 @@ def outgrows_cache(keys: Tensor) -> bool:
     return keys.nbytes > CACHED_BYTES
 
 
-def bands(slots: int, keys: Tensor) -> list[slice]:
-    """A row's slots in runs that each name about as many `keys` as L2 holds."""
-    if not outgrows_cache(keys):
-        return [slice(0, slots)]
-    width = max(slots // ceil_div(keys.nbytes, CACHED_BYTES) // BAND, 1) * BAND
-    return [slice(first, first + width) for first in range(0, slots, width)]
+def band_width(slots: int, keys: Tensor) -> int:
+    """How many of a row's slots name about as many `keys` as L2 holds. At least 1."""
+    parts = max(ceil_div(keys.nbytes, CACHED_BYTES), 1)
+    return max(min(ceil_div(slots, parts * BAND) * BAND, slots), 1)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longspan.core.sinks import merged_sink
-from longspan.device.cache import bands
+from longspan.device.cache import band_width
 from longspan.device.launch import ceil_div, launch, padded, target_of
 from longspan.device.maths import INFINITY, LOG2_E, dot
 from longspan.device.softmax import advance_softmax, base2_lse, finish_softmax
@@ -108,7 +108,9 @@ def _run(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -
     if problem.indices is None:
         _launch(problem, lse, target, first_key)
         return
-    for band in bands(problem.indices.shape[2], problem.kv):
+    slots = problem.indices.shape[2]
+    width = band_width(slots, problem.kv)
+    for band in (slice(first, first + width) for first in range(0, slots, width)):
         part = problem._replace(indices=problem.indices[..., band])
         _launch(part, lse, None if target is None else target[:, band], first_key)
 

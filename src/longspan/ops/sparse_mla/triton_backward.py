@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longspan.device.cache import BAND
+from longspan.device.cache import band_width
 from longspan.device.launch import ceil_div
 from longspan.device.maths import INFINITY, LOG2_E, dot
 from longspan.device.scatter import Accumulator, new_accumulator, scatter_add, to_gradient
@@ -247,8 +247,8 @@ def _add_chunks(
         tiles = config.query_gradient
         run(_query_gradient_kernel, tiles, size * ceil_div(q.shape[2], tiles.features), grad_q, *chunk, ends)
         tiles = config.key_gradient
-        band_tiles = ceil_div(min(count, BAND), tiles.keys)
-        parts = size * ceil_div(count, BAND) * band_tiles
+        band_tiles = ceil_div(band_width(count, accumulator.sums), tiles.keys)
+        parts = size * ceil_div(count, band_tiles * tiles.keys) * band_tiles
         run(_key_gradient_kernel, tiles, parts, *accumulator, probabilities, *chunk, size, band_tiles, *upstream)
 
 
