@@ -31,12 +31,11 @@ def test_glm_decoding_and_prefill(site, gpu_kernels, queries):
 def test_keys_that_outgrow_the_cache(site, groups, monkeypatch):
     """The forward takes several launches, and the backward meets cold rows."""
     inputs = operands(site, 4501 // groups, 24_000 // groups, heads=groups, groups=groups)
-    assert cache.outgrows_cache(inputs["kv"])
     ids = random_ids(site, inputs, 200)
+    in_one_launch = attend(site, ids)(**inputs)
+    monkeypatch.setattr(cache, "CACHED_BYTES", 1)
     actual = check(site, inputs, ids)
-
-    monkeypatch.setattr(cache, "CACHED_BYTES", inputs["kv"].nbytes)
-    assert_identical(attend(site, ids)(**inputs), (actual["result 0"], actual["result 1"]))
+    assert_identical((actual["result 0"], actual["result 1"]), in_one_launch)
 
 
 @everywhere

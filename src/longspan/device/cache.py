@@ -12,8 +12,8 @@ CACHED_BYTES = 24 * 2**20  # half of an H100's L2, whose two halves each keep a 
 BAND = 256  # slots. A row reads its queries again for each band, which narrower ones would not repay
 
 
-def outgrows_cache(keys: Tensor) -> bool:
-    return keys.nbytes > CACHED_BYTES
+def far_outgrows_cache(keys: Tensor) -> bool:
+    return keys.nbytes > 3 * CACHED_BYTES
 
 
 def band_width(slots: int, keys: Tensor) -> int:

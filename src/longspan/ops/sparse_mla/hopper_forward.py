@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from longspan.core.sinks import merged_sink
-from longspan.device.cache import outgrows_cache
+from longspan.device.cache import far_outgrows_cache
 from longspan.device.hopper import (
     FLAT,
     OPERAND,
@@ -54,7 +54,7 @@ from longspan.ops.sparse_mla.problem import Problem
 HALF = gl.constexpr(VALUES // 2)
 SLACK = gl.constexpr(4)  # lets the accumulators skip nearly every rescaling
 ONE = gl.constexpr(0x3F800000)  # the bits of 1.0, which order as the factors do
-ROUNDS = 32  # tasks for each program in one launch, when the keys outgrow L2
+ROUNDS = 32  # tasks for each program in one launch, when the keys far outgrow L2
 
 
 @gluon.jit
@@ -245,7 +245,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     kv, processors = aligned(problem.kv), target_of(out.device).processors
     extents, sink = hopper_ids.extents(problem.indices, len(kv)), merged_sink(problem.sink, torch.float32)
     # Programs that start together read the same band of keys together, and each launch undoes their drift.
-    size = len(out) * ROUNDS * processors // max(task_count(problem), 1) if outgrows_cache(kv) else len(out)
+    size = len(out) * ROUNDS * processors // max(task_count(problem), 1) if far_outgrows_cache(kv) else len(out)
     for rows in token_chunks(problem, size):
         chunk = problem._replace(q=problem.q[rows], kv=kv, indices=problem.indices[rows])
         tasks = task_count(chunk)
