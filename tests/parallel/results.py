@@ -49,6 +49,14 @@ def latent_options(setting):
     return {"scale": setting.latent[1] ** -0.5, "value_dim": setting.latent[2]}
 
 
+def second_derivative_of_gather(setting):
+    for batch in batches(setting):
+        sharding = batch.sharding
+        own = sharding.split(setting.whole_numbers(batch.tokens, 3, dtype=torch.float32)).requires_grad_()
+        (slope,) = torch.autograd.grad(sharding.gather(own).pow(3).sum(), own, create_graph=True)
+        assert_identical(torch.autograd.grad(slope.sum(), own)[0], 6 * len(sharding.sizes) * own)
+
+
 def split_and_gather(setting, group=None):
     for batch in batches(setting, group):
         sharding, tokens = batch.sharding, batch.tokens
@@ -263,4 +271,4 @@ def no_host_waits(setting):
 
 
 OPERATORS = (split_and_gather, attention, range_attention, select_topk, sparse_mla, indexer_loss)
-EVERYTHING = (*OPERATORS, checkpointing, deterministic_gradients, frozen_inputs)
+EVERYTHING = (*OPERATORS, checkpointing, deterministic_gradients, frozen_inputs, second_derivative_of_gather)

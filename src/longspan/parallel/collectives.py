@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from longspan.parallel.layout import Layout
 
@@ -70,8 +69,9 @@ def _all_gather(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [take_rows(field, slots).contiguous() for field in record.fields(received.flatten(0, 1))]
 
 
-def _reduce_scatter(peers: Peers, whole: Tensor) -> Tensor:
-    """This rank's rows of the sum over ranks, which is taken in at least float32."""
+def _reduce_scatter(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """This rank's rows of one tensor's sum over ranks, which is taken in at least float32."""
+    (whole,) = tensors
     layout, dtype, shape = peers.layout, whole.dtype, whole.shape[1:]
     slots = layout.slots(whole.device, padded=True)
     if slots is not None:
@@ -80,7 +80,7 @@ def _reduce_scatter(peers: Peers, whole: Tensor) -> Tensor:
     own = whole.new_empty(layout.largest, *shape)
     if whole.numel():
         dist.reduce_scatter(own, list(whole.view(layout.ranks, *own.shape)), group=peers.group)
-    return own[: peers.rows].to(dtype)
+    return [own[: peers.rows].to(dtype)]
 
 
 def _to_heads(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -127,27 +127,26 @@ class _Gather(torch.autograd.Function):
         return results
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-        return None, _reduce_scatter(ctx.peers, ctx.zeros() if grad is None else grad), *unused
+        whole = ctx.zeros() if grad is None else grad
+        return None, *_Exchange.apply(ctx.peers, _reduce_scatter, _all_gather, whole), *unused
 
 
 _Move = Callable[[Peers, Sequence[Tensor]], list[Tensor]]
 
 
 class _Exchange(torch.autograd.Function):
-    """A permutation of elements among ranks. Its gradient is its inverse."""
+    """A linear map among ranks, whose gradient is its transpose: for a permutation, its inverse."""
 
     @staticmethod
-    def forward(ctx: Any, peers: Peers, move: _Move, inverse: _Move, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.peers, ctx.inverse = peers, inverse
+    def forward(ctx: Any, peers: Peers, move: _Move, transpose: _Move, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.peers, ctx.moves = peers, (transpose, move)
         return _results(ctx, move(peers, tensors), ctx.needs_input_grad[3:])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         needs_grad = ctx.needs_input_grad[3:]
-        moved = iter(ctx.inverse(ctx.peers, list(itertools.compress(grads, needs_grad))))
+        moved = iter(_Exchange.apply(ctx.peers, *ctx.moves, *itertools.compress(grads, needs_grad)))
         return None, None, None, *(next(moved) if needed else None for needed in needs_grad)
 
 
