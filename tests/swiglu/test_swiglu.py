@@ -55,6 +55,15 @@ def test_values_and_gradients_at_the_limit(site):
     assert torch.equal(grad[:, 1] == 0, up.abs() > 7)
 
 
+def test_the_gradient_at_the_limit_passes_where_the_input_does_not_show_that_it_is_differentiated():
+    x = torch.tensor([[7.0, 7.0, 1.0, -7.0]])
+    expected = torch.autograd.functional.jacobian(longspan.swiglu7, x)
+    assert expected.count_nonzero() == 4
+    exported = torch.export.export(longspan.nn.SwiGLU7(), (x,)).module()
+    torch.testing.assert_close(torch.autograd.functional.jacobian(exported, x), expected)
+    torch.testing.assert_close(torch.func.jacfwd(longspan.swiglu7)(x), expected)
+
+
 @everywhere
 def test_out_dtype_gets_the_float32_result(site):
     x = site.randn(5, 64, dtype=torch.bfloat16) * 6

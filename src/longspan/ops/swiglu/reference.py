@@ -12,9 +12,7 @@ def swiglu(
     x = x.to(compute_dtype(x.dtype))
     width = x.shape[-1] // 2
     gate, up = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :width], x[..., width:])
-    if limit is not None and not (x.requires_grad and torch.is_grad_enabled()):
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    elif limit is not None:
+    if limit is not None:
         # Not torch.clamp, whose gradient at the bound differs between torch versions.
         gate = gate.masked_fill(gate > limit, limit)
         up = up.masked_fill(up > limit, limit).masked_fill(up < -limit, -limit)
