@@ -39,6 +39,15 @@ def check(site, inputs, pairs, **options):
     return check_against(site, function, oracle, inputs, options.get("scale"))
 
 
+@on("reference")
+def test_a_plan_made_in_inference_mode_trains(site):
+    inputs = operands(site, 4, 4)
+    with torch.inference_mode():
+        plan = longspan.plan_ranges(*ranges_of([(0, 4, 1, 3)]), 4, 4).to(site.device)
+    longspan.range_attention(inputs["q"], inputs["k"], inputs["v"].requires_grad_(), plan).sum().backward()
+    assert inputs["v"].grad.flatten(1).any(1).tolist() == [False, True, True, False]
+
+
 def assert_describes(schedule, mask):
     visits, seen = torch.zeros(len(mask)), torch.zeros(mask.shape)
     entries = schedule.entries.tolist()

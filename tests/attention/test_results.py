@@ -85,6 +85,15 @@ def test_logits_that_reach_the_softcap(site, softcap, gain, dtype):
 
 
 @everywhere
+@pytest.mark.parametrize("options", [{"softcap": torch.finfo().max}, {"softcap": 1e-46}, {"scale": 1e-46}], ids=str)
+def test_options_at_the_ends_of_float32(site, options):
+    inputs = operands(site, 20, 20)
+    actual = attend(site, causal=True, **options)(**inputs)
+    exact = dense_attention(**{name: x.double() for name, x in inputs.items()}, causal=True, **options)
+    torch.testing.assert_close(actual, exact, rtol=1e-5, atol=1e-5, check_dtype=False)
+
+
+@everywhere
 def test_window_includes_both_ends_and_no_more(site):
     q = torch.zeros(6, 1, 16, device=site.device)
     v = torch.eye(6, 16, device=site.device)[:, None]

@@ -125,11 +125,11 @@ def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:
 def _checked_logits(
     q: Tensor, sink: Tensor | None, scale: float | None, softcap: float | None
 ) -> tuple[Tensor | None, float, float]:
-    return (
-        checked_sink(sink, q.shape[1], q.device),
-        q.shape[2] ** -0.5 if scale is None else checked_float("scale", scale),
-        0.0 if softcap is None else max(checked_float("softcap", softcap), 0.0),
-    )
+    """Kernels multiply and divide by both numbers in float32. Those near its ends give way to ones that act alike."""
+    sink = checked_sink(sink, q.shape[1], q.device)
+    scale = q.shape[2] ** -0.5 if scale is None else checked_float("scale", scale)
+    softcap = 0.0 if softcap is None else checked_float("softcap", softcap)
+    return sink, 0.0 if -1e-37 < scale < 1e-37 else scale, max(softcap, 1e-20) if 0 < softcap < 1e20 else 0.0
 
 
 def _check_options(return_lse: bool, query_chunk_size: int, deterministic: bool, backend: str | None) -> None:

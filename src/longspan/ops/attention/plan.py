@@ -31,7 +31,8 @@ class RangePlan(NamedTuple):
     key_len: int
 
     def to(self, device: torch.device | str) -> "RangePlan":
-        by_query, by_key = (Schedule(tasks.to(device), entries.to(device)) for tasks, entries in self[:2])
+        with torch.inference_mode(False):
+            by_query, by_key = (Schedule(tasks.to(device), entries.to(device)) for tasks, entries in self[:2])
         return RangePlan(by_query, by_key, self.query_len, self.key_len)
 
 
@@ -53,7 +54,7 @@ def plan_ranges(q_ranges: Tensor, k_ranges: Tensor, query_len: int, key_len: int
     keys = _checked_ranges("k_ranges", k_ranges, "key_len", key_len)
     used = (queries[0] < queries[1]) & (keys[0] < keys[1])
     queries, keys = queries[:, used], keys[:, used]
-    with torch.device("cpu"):
+    with torch.device("cpu"), torch.inference_mode(False):  # a plan made while validating may serve training too
         by_query, by_key = _schedule(queries, keys, query_len), _schedule(keys, queries, key_len)
     return RangePlan(by_query, by_key, query_len, key_len).to(q_ranges.device)
 
