@@ -17,7 +17,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a small tensor without waiting for the stream. The caller may reuse it at once."""
     if tensor.device == device:
         return tensor
-    staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=device.type != "meta").copy_(tensor)
     return staged.to(device, non_blocking=True)
 
 
