@@ -69,10 +69,20 @@ def published() -> tuple[dict[str, Any], list[Row]]:
     return stored["runs"], [row for key in order for row in stored["rows"] if identity(row)[:3] == key]
 
 
+def _covered(run: str, rows: list[Row]) -> str:
+    """The run's operators, each with its cases if it has fewer than half of the operator's rows."""
+    own, names = [row for row in rows if row["run"] == run], []
+    for operator in dict.fromkeys(row["operator"] for row in own):
+        cases = [row["case"] for row in own if row["operator"] == operator]
+        few = 2 * len(cases) < sum(row["operator"] == operator for row in rows)
+        names.append(f"{operator} ({', '.join(dict.fromkeys(cases))})" if few else operator)
+    return ", ".join(names)
+
+
 def _machines(runs: dict[str, Any], rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     return ["Cases", "GPU", "Versions", "Ceilings in that run"], [
         [
-            ", ".join(dict.fromkeys(row["operator"] for row in rows if row["run"] == name)),
+            _covered(name, rows),
             run["gpu"],
             f"torch {run['torch']}, Triton {run['triton']}, cuDNN {run['cudnn']}",
             ", ".join(f"{ceiling} {_rate(rate, ceiling)}" for ceiling, rate in run["ceilings"].items()),
