@@ -61,7 +61,7 @@ def _statistics_kernel(
     end = used_slots(indices, id_stride, 0, count, key_tokens)[0]
     tl.store(ends + row, end, head_tile == 0)
 
-    live = real & (end > 0)
+    live = heads < tl.where(end > 0, group_heads, 0)  # the interpreter of Triton 3.9 makes `real & (end > 0)` integers
     products = tl.zeros((HEADS,), tl.float32)
     upstream_sum, upstream_max = products, products
     for feature in range(0, VALUE_DIM, FEATURES):
