@@ -1,6 +1,7 @@
 """Launching a kernel, and the facts about a device that choose its tiles."""
 
 import functools
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,16 @@ def target_of(device: torch.device) -> Target:
     return Target(architecture_of(device), properties["multiprocessor_count"])
 
 
+_this_thread = threading.local()
+
+
+def _bind_context(device: torch.device) -> None:
+    """A new thread has no CUDA context until a runtime call needs one, and Triton makes TMA descriptors before that."""
+    if device.type == "cuda":
+        torch.cuda.Event().record()  # needs one, takes no memory, waits for nothing, and is allowed during a capture
+        _this_thread.has_context = True
+
+
 def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> Any:
     """Run on `device`'s current stream. Grids have one axis, since the others stop at 65,535.
 
@@ -33,6 +44,8 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
     if type(kernel) is triton.JITFunction:  # not the interpreter's, nor Gluon's, whose tiles have one swizzle
         kernel.__class__ = Guarded
     with torch.accelerator.device_index(device.index):
+        if not hasattr(_this_thread, "has_context"):
+            _bind_context(device)
         return kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
 
 
