@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.compare import assert_identical
-from tests.support.operators import compiled, every_call, on_gpu, wavy
+from tests.support.operators import compiled, every_call, every_kernel_call, on_gpu, wavy
 
 
 def results_of(call):
@@ -65,6 +65,29 @@ def test_two_checkpointed_passes_then_both_backwards(call, reentrant):
         torch.autograd.backward(results, [wavy(x) for x in results])
         actual = {f"result {i}": x.detach() for i, x in enumerate(results)}
         call.assert_repeats(actual | {f"gradient of {name}": x.grad for name, x in leaves.items()}, call.expected(seed))
+
+
+@every_kernel_call
+def test_a_new_threads_first_gpu_work_is_a_call_or_its_backward(call):
+    """With every allocation served from torch's cache, nothing else gives the thread a CUDA context."""
+    inputs, expected = call.inputs(), call.expected()
+    leaves = call.leaves(inputs)
+    upstream = [wavy(x) for x in results_of(call)]
+    call.everything(inputs)  # fills the cache
+
+    def in_new_thread(function):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function).result()
+
+    def backward():
+        with torch.autograd.set_multithreading_enabled(False):  # or autograd's own, older thread would run it
+            return torch.autograd.grad(results, list(leaves.values()), upstream)
+
+    results = in_new_thread(lambda: call.run(**inputs | leaves))
+    actual = {f"result {i}": x.detach() for i, x in enumerate(results)}
+    if leaves:
+        actual |= {f"gradient of {name}": x for name, x in zip(leaves, in_new_thread(backward), strict=True)}
+    call.assert_repeats(actual, expected)
 
 
 @every_call(where=compiled)
