@@ -27,11 +27,17 @@ def softmax_share(logits: Tensor, lse: Tensor) -> Tensor:
     return (logits - lse.masked_fill(lse == -torch.inf, 0)).exp_()
 
 
+def sink_share(sink: Tensor, lse: Tensor) -> Tensor:
+    """exp(sink - lse): 0 where both are -inf, and 1 where both are +inf."""
+    largest = torch.finfo(lse.dtype).max
+    return (sink.clamp(max=largest) - lse.clamp(-largest, largest)).exp_()
+
+
 def sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """`delta` [tokens, heads] is `sum(out * grad_out) - grad_lse`; a sink takes `-probability * delta`."""
     logits = sink.to(lse.dtype)
     if len(logits) == 1:  # the usual case, in half the launches
-        return softmax_share(logits, lse).mul_(delta).sum(0, keepdim=True).neg_().to(sink.dtype).contiguous()
-    merged = logits.logsumexp(0)
-    total = softmax_share(merged, lse).mul_(delta).sum(0)
-    return (softmax_share(logits, merged) * -total).to(sink.dtype).contiguous()
+        return sink_share(logits, lse).mul_(delta).sum(0, keepdim=True).neg_().to(sink.dtype).contiguous()
+    total = sink_share(logits.logsumexp(0), lse).mul_(delta).sum(0)
+    shares = logits.nan_to_num(torch.nan).softmax(0)  # with infinities made finite, so that equal sinks share equally
+    return (shares * -total).to(sink.dtype).contiguous()

@@ -8,6 +8,7 @@ from longspan.core.backends import interpreting
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 INFINITY = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(3.4028234663852886e38)  # in float32
 _INTERPRETED = tl.constexpr(interpreting())
 
 
@@ -21,6 +22,12 @@ def dot(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor = None) -> tl.
     else:
         result = tl.dot(left, right, accumulator)
     return result
+
+
+@triton.jit
+def inverse_of_power(power: tl.tensor) -> tl.tensor:
+    """Exactly `1 / power`, for a float32 power of two from 2^-126 to 2^126, in one instruction."""
+    return ((254 << 23) - power.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

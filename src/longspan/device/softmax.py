@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from longspan.device.maths import INFINITY, LN_2, LOG2_E
+from longspan.device.maths import INFINITY, LARGEST, LN_2, LOG2_E
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def advance_softmax(
 def finish_softmax(running_max: tl.tensor, running_sum: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Join the sink (-inf for none). Returns the factor that normalises the output, and `lse`."""
     key_max = running_max * LN_2
-    top = tl.maximum(key_max, sink)
+    top = tl.minimum(tl.maximum(key_max, sink), LARGEST)  # a sink of +inf then makes the total +inf, not NaN
     top = tl.where(top == -INFINITY, 0.0, top)
     rescale = tl.exp(key_max - top)
     total = running_sum * rescale + tl.exp(sink - top)

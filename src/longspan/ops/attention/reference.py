@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from longspan.core.precision import compute_dtype, exact_matmul
-from longspan.core.sinks import merged_sink, softmax_share
+from longspan.core.sinks import merged_sink, sink_share, softmax_share
 from longspan.ops.attention.plan import TILE, Schedule
 from longspan.ops.attention.problem import Problem
 
@@ -86,7 +86,7 @@ def _softmax(problem: Problem, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tens
     sink = q.new_tensor(-torch.inf) if sink is None else sink.view(*q.shape[:2], 1, 1)
     top = torch.maximum(logits.amax(-1, keepdim=True), sink)
     weights = softmax_share(logits, top)
-    total = weights.sum(-1, keepdim=True) + softmax_share(sink, top)
+    total = weights.sum(-1, keepdim=True) + sink_share(sink, top)
     return weights.div_(total), top + total.log(), squashed
 
 

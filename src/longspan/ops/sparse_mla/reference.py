@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longspan.core.precision import compute_dtype, exact_matmul
-from longspan.core.sinks import merged_sink, softmax_share
+from longspan.core.sinks import merged_sink, sink_share, softmax_share
 from longspan.ops.sparse_mla.problem import Problem
 
 CHUNK_ELEMENTS = 2**23  # of a chunk's gathered keys, logits and queries together
@@ -51,7 +51,7 @@ def _softmax(problem: Problem, chunk: Chunk) -> tuple[Tensor, Tensor]:
     sink = logits.new_full((), -torch.inf) if sink is None else sink.view(problem.groups, -1, 1)
     top = torch.maximum(logits.amax(-1, keepdim=True), sink)
     weights = softmax_share(logits, top)
-    total = weights.sum(-1, keepdim=True) + softmax_share(sink, top)
+    total = weights.sum(-1, keepdim=True) + sink_share(sink, top)
     return weights.div_(total.masked_fill(total == 0, 1)), (top + total.log()).flatten(1)
 
 
