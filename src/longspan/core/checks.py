@@ -1,7 +1,9 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
 import numbers
+import sys
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +11,8 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 FLOAT32_MAX = torch.finfo(torch.float32).max
+_numpy = sys.modules.get("numpy")  # torch has loaded it, if it is installed
+_NUMPY_TYPES = () if _numpy is None else (_numpy.generic, _numpy.ndarray)
 
 
 def check_tensor(
@@ -42,24 +46,45 @@ def check_not_empty(name: str, value: Tensor, *axes: int) -> None:
             raise ValueError(f"{name} must have a positive size on axis {axis}, got shape {list(value.shape)}")
 
 
-def check_int(name: str, value: object, minimum: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+def plain(name: str, value: Any, readable: torch.dtype | None = None) -> Any:
+    """A numpy scalar as the Python value that it stands for. `torch.compile` shows one as an array without axes.
+
+    It can read an int64 one as an int and a float64 one as a float, whichever is `readable` here, and no others.
+    """
+    if not isinstance(value, _NUMPY_TYPES) or value.ndim != 0:
+        return value
+    if torch.compiler.is_dynamo_compiling() and torch.as_tensor(value).dtype != readable:
+        torch._dynamo.graph_break(
+            msg=f"{name} is a numpy scalar that a graph cannot depend on. Pass a Python bool, int or float."
+        )
+    return value.item()
+
+
+def check_int(name: str, value: object, minimum: int) -> int:
+    """Returns it as a Python int, which callers must use: a numpy one would wrap around, and ops refuse it."""
+    number = value if type(value) is int else plain(name, value, torch.int64)
+    if isinstance(number, bool) or not isinstance(number, int | torch.SymInt):
         raise TypeError(f"{name} must be an int, got {type(value).__name__} {value!r}")
-    if value < minimum:
+    if number < minimum:
         expected = "a positive int" if minimum == 1 else f"an int of at least {minimum}"
-        raise ValueError(f"{name} must be {expected}, got {value}")
+        raise ValueError(f"{name} must be {expected}, got {number}")
+    return cast(int, number)
 
 
-def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
+def check_flag(name: str, value: object) -> bool:
+    """Returns it as a Python bool."""
+    flag = value if type(value) is bool else plain(name, value)
+    if not isinstance(flag, bool):
         raise TypeError(f"{name} must be a bool, got {type(value).__name__} {value!r}")
+    return flag
 
 
 def checked_float(name: str, value: float, *, positive: bool = False) -> float:
     if type(value) is not float:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        number = plain(name, value, torch.float64)
+        if isinstance(number, bool) or not isinstance(number, numbers.Real):
             raise TypeError(f"{name} must be a number, got {type(value).__name__} {value!r}")
-        value = float(value)
+        value = float(number)
     if not -FLOAT32_MAX <= value <= FLOAT32_MAX:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     if positive and value <= 0:

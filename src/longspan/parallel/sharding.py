@@ -37,7 +37,7 @@ class Sharding:
             total_tokens: over all ranks.
             group: a process group or a one-dimensional device mesh; defaults to the world.
         """
-        check_int("total_tokens", total_tokens, 0)
+        total_tokens = check_int("total_tokens", total_tokens, 0)
         group = _process_group(group)
         return cls(collectives.Peers(group, group.rank(), contiguous_layout(total_tokens, group.size())))
 
@@ -55,7 +55,7 @@ class Sharding:
         offsets = cu_seqlens.cpu()
         if total_tokens is None:
             total_tokens = max(int(offsets.max()), 0)
-        check_int("total_tokens", total_tokens, 0)
+        total_tokens = check_int("total_tokens", total_tokens, 0)
         offsets = ordered_bounds(offsets, total_tokens, "cu_seqlens", offsets.device)
         group = _process_group(group)
         return cls(collectives.Peers(group, group.rank(), balanced_layout(offsets, total_tokens, group.size())))

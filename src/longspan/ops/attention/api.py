@@ -64,7 +64,7 @@ def attention(
     """
     _check_operands(q, k, v)
     sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
-    _check_options(return_lse, query_chunk_size, deterministic, backend)
+    return_lse, query_chunk_size, deterministic = _checked_options(return_lse, query_chunk_size, deterministic, backend)
     left, right = _reach(causal, window)
     query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans)
     out, lse = library.attention(
@@ -102,7 +102,7 @@ def range_attention(
     _check_operands(q, k, v)
     _check_plan(plan, q, k)
     sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
-    _check_options(return_lse, query_chunk_size, deterministic, backend)
+    return_lse, query_chunk_size, deterministic = _checked_options(return_lse, query_chunk_size, deterministic, backend)
     out, lse = library.attention(
         q, k, v, sink, None, None, *plan.by_query, *plan.by_key,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, backend,
@@ -132,11 +132,12 @@ def _checked_logits(
     return sink, 0.0 if -1e-37 < scale < 1e-37 else scale, max(softcap, 1e-20) if 0 < softcap < 1e20 else 0.0
 
 
-def _check_options(return_lse: bool, query_chunk_size: int, deterministic: bool, backend: str | None) -> None:
+def _checked_options(
+    return_lse: bool, query_chunk_size: int, deterministic: bool, backend: str | None
+) -> tuple[bool, int, bool]:
     check_backend(backend)
-    check_int("query_chunk_size", query_chunk_size, 1)
-    check_flag("return_lse", return_lse)
-    check_flag("deterministic", deterministic)
+    query_chunk_size = check_int("query_chunk_size", query_chunk_size, 1)
+    return check_flag("return_lse", return_lse), query_chunk_size, check_flag("deterministic", deterministic)
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -153,13 +154,12 @@ def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def _reach(causal: bool, window: tuple[int, int] | None) -> tuple[int, int]:
     """How far a query sees to the left and right of its own position."""
-    check_flag("causal", causal)
+    causal = check_flag("causal", causal)
     if window is None:
         window = (-1, -1)
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window must be None or a (left, right) pair, got {window!r}")
-    check_int("window[0]", window[0], -1)
-    check_int("window[1]", window[1], -1)
+    window = check_int("window[0]", window[0], -1), check_int("window[1]", window[1], -1)
     left, right = (MAX_TOKENS if side == -1 else min(side, MAX_TOKENS) for side in window)
     return left, 0 if causal else right
 

@@ -50,6 +50,7 @@ def plan_ranges(q_ranges: Tensor, k_ranges: Tensor, query_len: int, key_len: int
     """
     check_tensor("q_ranges", q_ranges, ("pairs", 2), INDICES)
     check_tensor("k_ranges", k_ranges, (q_ranges.shape[0], 2), INDICES, q_ranges.device)
+    query_len, key_len = check_int("query_len", query_len, 0), check_int("key_len", key_len, 0)
     queries = _checked_ranges("q_ranges", q_ranges, "query_len", query_len)
     keys = _checked_ranges("k_ranges", k_ranges, "key_len", key_len)
     used = (queries[0] < queries[1]) & (keys[0] < keys[1])
@@ -61,7 +62,6 @@ def plan_ranges(q_ranges: Tensor, k_ranges: Tensor, query_len: int, key_len: int
 
 def _checked_ranges(name: str, ranges: Tensor, length_name: str, length: int) -> Tensor:
     """int64 [(start, end), n] on the host."""
-    check_int(length_name, length, 0)
     if length >= MAX_TOKENS:
         raise ValueError(f"{length_name} must be below {MAX_TOKENS}, got {length}")
     bounds = ranges.to("cpu", torch.int64).T.contiguous()

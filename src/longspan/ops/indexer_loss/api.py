@@ -55,7 +55,7 @@ def indexer_loss(
     """
     _check_operands(index_q, index_k, weights, q, kv)
     _check_keys(q, indices, starts, ends)
-    check_flag("deterministic", deterministic)
+    deterministic = check_flag("deterministic", deterministic)
     check_backend(backend)
     scale = checked_float("scale", scale)
     if index_scale is None:

@@ -23,7 +23,7 @@ def quantize_fp8(x: Tensor, *, rotate: bool = True, backend: str | None = None) 
     """
     keys = isinstance(x, torch.Tensor) and x.dim() == 2
     check_tensor("x", x, ("tokens", "dim") if keys else ("tokens", "heads", "dim"), FLOATS)
-    check_flag("rotate", rotate)
+    rotate = check_flag("rotate", rotate)
     check_backend(backend)
     if x.shape[-1] == 0:
         raise ValueError(f"x must have a positive last size, got shape {list(x.shape)}")

@@ -29,8 +29,8 @@ def causal_ranges(cu_seqlens: Tensor, query_len: int, *, query_offset: int = 0) 
         token's sequence, and its own position + 1. They are equal for a token outside the offsets.
     """
     check_offsets("cu_seqlens", cu_seqlens, None)
-    check_int("query_len", query_len, 0)
-    check_int("query_offset", query_offset, 0)
+    query_len = check_int("query_len", query_len, 0)
+    query_offset = check_int("query_offset", query_offset, 0)
     if query_offset + query_len > _INT32_MAX:
         raise ValueError(f"query_offset + query_len must fit int32, got {query_offset + query_len}")
     offsets = ordered_bounds(cu_seqlens, _INT32_MAX, "cu_seqlens", cu_seqlens.device)
@@ -87,11 +87,11 @@ def select_topk(
     if k_scale is not None:
         check_tensor("k_scale", k_scale, (k.shape[0],), FLOATS, q.device)
         k_scale = k_scale.detach()
-    check_int("topk", topk, 1)
+    topk = check_int("topk", topk, 1)
     if query_chunk_size is not None:
-        check_int("query_chunk_size", query_chunk_size, 1)
-    check_int("workspace_bytes", workspace_bytes, 0)
-    check_flag("return_scores", return_scores)
+        query_chunk_size = check_int("query_chunk_size", query_chunk_size, 1)
+    workspace_bytes = check_int("workspace_bytes", workspace_bytes, 0)
+    return_scores = check_flag("return_scores", return_scores)
     check_backend(backend)
     scale = dim**-0.5 if scale is None else checked_float("scale", scale, positive=True)
 

@@ -44,12 +44,12 @@ def sparse_mla(
     if q.shape[1] % kv.shape[1]:
         raise ValueError(f"q's heads must be a multiple of kv's {kv.shape[1]} groups, got {q.shape[1]}")
     check_tensor("indices", indices, (q.shape[0], kv.shape[1], "ids"), INDICES, q.device)
-    check_int("value_dim", value_dim, 1)
+    value_dim = check_int("value_dim", value_dim, 1)
     if value_dim > q.shape[2]:
         raise ValueError(f"value_dim must be at most kv's dim {q.shape[2]}, got {value_dim}")
     check_backend(backend)
-    check_flag("return_lse", return_lse)
-    check_flag("deterministic", deterministic)
+    return_lse = check_flag("return_lse", return_lse)
+    deterministic = check_flag("deterministic", deterministic)
     sink = checked_sink(sink, q.shape[1], q.device)
     scale = checked_float("scale", scale)
     out, lse = library.sparse_mla(q, kv, indices, sink, scale, value_dim, deterministic, backend)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from longspan.core.backends import check_backend
-from longspan.core.checks import FLOATS, check_flag, check_tensor, checked_float
+from longspan.core.checks import FLOATS, check_flag, check_tensor, checked_float, plain
 from longspan.ops.swiglu import library, reference
 
 
@@ -18,10 +18,11 @@ def checked_options(
 ) -> tuple[float, float | None, float, bool]:
     """(alpha, limit, up_bias, interleaved), with the numbers as floats."""
     check_backend(backend)
-    check_flag("interleaved", interleaved)
+    interleaved = check_flag("interleaved", interleaved)
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be None or one of {FLOATS}, got {out_dtype!r}")
     if limit is not None:
+        limit = plain("limit", limit, torch.float64)
         limit = None if limit == torch.inf else checked_float("limit", limit, positive=True)
     return checked_float("alpha", alpha), limit, checked_float("up_bias", up_bias), interleaved
 
