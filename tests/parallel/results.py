@@ -1,7 +1,9 @@
 """Checks of results and gradients. Every rank of a world runs each, with the same seed."""
 
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -268,6 +270,31 @@ def no_host_waits(setting):
             results_and_gradients(partial(getattr(parallel, name), sharding=sharding, **fixed, **options), own, None)
         parallel.select_topk(*map(sharding.split, (*index.values(), *ranges)), setting.topk, sharding)
         torch.cuda.set_sync_debug_mode("default")
+
+
+def numpy_options(setting):
+    offsets = torch.tensor([0, 9, 20])
+    for sharding in (parallel.Sharding.contiguous(np.int8(20)), parallel.Sharding.balanced(offsets, None, np.int8(20))):
+        assert type(sharding.total_tokens) is int
+        options = {"causal": np.True_, "window": (np.int32(5), np.int64(-1)), "return_lse": np.True_}
+        compare(setting, sharding, "attention", attention_inputs(setting, 20, 2 * ranks_of(None), 2), **options)
+
+
+def no_stale_memory_is_sent(setting):
+    """Inputs of zeros give outputs of zeros, so any other byte that is sent came from a fresh buffer."""
+    sent, empty = [], torch.empty
+
+    def spy(collective, received, outgoing, *args, **options):
+        sent.append(bool(outgoing.any()))
+        return collective(received, outgoing, *args, **options)
+
+    spies = {name: partial(spy, getattr(dist, name)) for name in ("all_gather", "all_to_all_single")}
+    sharding = parallel.Sharding.contiguous(2 * ranks_of(None) + 1)
+    x = sharding.split(setting.randn(sharding.total_tokens, ranks_of(None), 3).zero_())
+    with mock.patch.multiple(dist, **spies), mock.patch.object(torch, "empty", lambda *a, **k: empty(*a, **k).fill_(1)):
+        sharding.gather(x)
+        parallel.attention(x, x, x, sharding)
+    assert sent == [False] * 3
 
 
 OPERATORS = (split_and_gather, attention, range_attention, select_topk, sparse_mla, indexer_loss)

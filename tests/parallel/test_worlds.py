@@ -31,6 +31,7 @@ def the_docs_example(setting):
 
 def test_two_ranks():
     checks = (*results.EVERYTHING, results.compiled, errors.wrong_arguments, errors.wrong_groups, the_docs_example)
+    checks += (results.numpy_options, results.no_stale_memory_is_sent)
     launch(2, run_checks, (Setting(), checks), (Setting(dtype=torch.bfloat16), results.OPERATORS))
 
 

@@ -42,6 +42,14 @@ class _Record:
     def buffer(self, *rows: int) -> Tensor:
         return torch.empty((*rows, self.width), dtype=torch.uint8, device=self.device)
 
+    def outgoing(self, *rows: int) -> Tensor:
+        """A buffer with zeros between its fields, so that no stale memory is sent."""
+        buffer = self.buffer(*rows)
+        for start, size, end in zip(self.starts, self.sizes, (*self.starts[1:], self.width), strict=True):
+            if start + size < end:
+                buffer[..., start + size : end].zero_()
+        return buffer
+
     def fields(self, buffer: Tensor) -> list[Tensor]:
         return [
             buffer[..., start : start + size].view(dtype).view(*buffer.shape[:-1], *shape)
@@ -60,7 +68,8 @@ def take_rows(x: Tensor, rows: Tensor | None) -> Tensor:
 
 def _all_gather(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     layout, record = peers.layout, _Record(tensors, [x.shape[1:] for x in tensors])
-    sent, received = record.buffer(layout.largest), record.buffer(layout.ranks, layout.largest)
+    sent, received = record.outgoing(layout.largest), record.buffer(layout.ranks, layout.largest)
+    sent[peers.rows :].zero_()
     for field, x in zip(record.fields(sent), tensors, strict=True):
         field[: peers.rows] = x
     if layout.total:
@@ -86,7 +95,7 @@ def _reduce_scatter(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
 def _to_heads(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     layout = peers.layout
     record = _Record(tensors, [(x.shape[1] // layout.ranks, *x.shape[2:]) for x in tensors])
-    sent, received = record.buffer(layout.ranks, peers.rows), record.buffer(layout.total)
+    sent, received = record.outgoing(layout.ranks, peers.rows), record.buffer(layout.total)
     for field, x in zip(record.fields(sent), tensors, strict=True):
         field.copy_(x.unflatten(1, (layout.ranks, -1)).transpose(0, 1))
     if layout.total:
@@ -98,7 +107,7 @@ def _to_heads(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _to_tokens(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     layout, record = peers.layout, _Record(tensors, [x.shape[1:] for x in tensors])
-    sent, received = record.buffer(layout.total), record.buffer(layout.ranks, peers.rows)
+    sent, received = record.outgoing(layout.total), record.buffer(layout.ranks, peers.rows)
     slots = layout.slots(record.device, padded=False)
     for field, x in zip(record.fields(sent), tensors, strict=True):
         if slots is None:

@@ -6,6 +6,7 @@ within a warp and needs no second accumulator. A sparse tile has one query; a de
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,6 +19,8 @@ from longspan.device.softmax import advance_softmax, base2_lse, finish_softmax
 from longspan.ops.indexer_loss import configs
 from longspan.ops.indexer_loss.problem import Problem
 from longspan.ops.indexer_loss.triton_keys import ids_at, load_rows, panel_ranges, used_slots
+
+MASK_ELEMENTS = 2**24  # that are cleared at a time, so that the masks stay within the dense stage's memory
 
 
 @triton.jit(do_not_specialize=["rows", "slots", "first_key", "keys", "splits"])
@@ -124,8 +127,18 @@ def with_lse(problem: Problem, room: Tensor) -> Problem:
     return problem._replace(lse=room)
 
 
+def _clear_outside(target: Tensor, starts: Tensor, ends: Tensor, first_key: int) -> None:
+    """Outside a row's range, the workspace holds stale memory, or the weights of other rows' keys."""
+    key = torch.arange(first_key, first_key + target.shape[1], dtype=torch.int32, device=target.device)
+    step = max(MASK_ELEMENTS // len(key), 1)
+    for rows in (slice(first, first + step) for first in range(0, len(target), step)):
+        target[rows].masked_fill_((key < starts[rows, None]).logical_or_(key >= ends[rows, None]), 0)
+
+
 def fill_target(problem: Problem, target: Tensor, first_key: int = 0) -> None:
     """Sum over heads and ranks. Only the slots of a row's own keys are meaningful afterwards."""
     assert problem.lse is not None
     _run(problem, problem.lse, target, first_key)
+    if problem.head_group is not None and problem.starts is not None and problem.ends is not None:
+        _clear_outside(target, problem.starts, problem.ends, first_key)  # NCCL can be set to abort on a NaN
     problem.sum_over_ranks(target)
