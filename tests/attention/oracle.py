@@ -34,15 +34,22 @@ def range_mask(q_ranges, k_ranges, queries, keys):
     return mask
 
 
-def masked_attention(q, k, v, mask, sink=None, scale=None, softcap=None):
-    heads = q.shape[1]
-    k, v = (x.flatten(0, -3).repeat_interleave(heads // x.shape[-2], 1) for x in (k, v))
-    logits = torch.einsum("qhd,khd->qhk", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+def _for_each_head(x, heads):
+    return x.flatten(0, -3).repeat_interleave(heads // x.shape[-2], 1)
+
+
+def masked_probabilities(q, k, mask, sink=None, scale=None, softcap=None):
+    """[Tq, H, Tk], and the log-sum-exp."""
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    logits = torch.einsum("qhd,khd->qhk", q, _for_each_head(k, q.shape[1])) * scale
     if softcap is not None and softcap > 0:
         logits = softcap * torch.tanh(logits / softcap)
-    logits = logits.masked_fill(~mask[:, None], -torch.inf)
-    probabilities, lse = softmax_with_sinks(logits, sink)
-    return torch.einsum("qhk,khd->qhd", probabilities, v), lse
+    return softmax_with_sinks(logits.masked_fill(~mask[:, None], -torch.inf), sink)
+
+
+def masked_attention(q, k, v, mask, sink=None, scale=None, softcap=None):
+    probabilities, lse = masked_probabilities(q, k, mask, sink, scale, softcap)
+    return torch.einsum("qhk,khd->qhd", probabilities, _for_each_head(v, q.shape[1])), lse
 
 
 def softmax_with_sinks(logits, sink):

@@ -46,7 +46,7 @@ def everything(site, call, upstream=None, **options):
     return results_and_gradients(function, trained, None if upstream is None else [upstream])
 
 
-def check(site, call, upstream=None, **options):
+def check(site, call, upstream=None, gain=None, **options):
     """`options` go to longspan alone."""
     trained, fixed = _split(call)
     upstream = site.randn(len(call["q"])) if upstream is None else upstream
@@ -57,4 +57,5 @@ def check(site, call, upstream=None, **options):
         lambda **leaves: dense_loss(**leaves, **fixed)[:, None],
         trained,
         [upstream[:, None]],
+        gain=gain,
     )

@@ -12,11 +12,15 @@ def id_counts(indices, keys):
     return counts[..., :keys]
 
 
-def dense_sparse_mla(q, kv, indices, scale, value_dim, sink=None):
-    """A key that is named n times has log(n) added to its logit."""
+def sparse_probabilities(q, kv, indices, scale, sink=None):
+    """[S, H, keys], and the log-sum-exp. A key that is named n times has log(n) added to its logit."""
     counts = id_counts(indices, len(kv)).repeat_interleave(q.shape[1] // kv.shape[1], 1)
     logits = torch.einsum("sghd,kgd->sghk", q.unflatten(1, (kv.shape[1], -1)), kv).flatten(1, 2) * scale
     logits = (logits + counts.clamp(min=1).to(q.dtype).log()).masked_fill(counts == 0, -torch.inf)
-    probabilities, lse = softmax_with_sinks(logits, sink)
+    return softmax_with_sinks(logits, sink)
+
+
+def dense_sparse_mla(q, kv, indices, scale, value_dim, sink=None):
+    probabilities, lse = sparse_probabilities(q, kv, indices, scale, sink)
     out = torch.einsum("sghk,kgd->sghd", probabilities.unflatten(1, (kv.shape[1], -1)), kv[..., :value_dim])
     return out.flatten(1, 2), lse

@@ -3,22 +3,23 @@
 import torch
 
 FLOOR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2 * 2**-10, torch.bfloat16: 2 * 2**-7}
-FLOOR[torch.float8_e4m3fn] = 1e-3  # the selector's scores, as tensor cores sum them
+FLOOR[torch.float8_e4m3fn] = 1e-3  # the selector's scores of Gaussian data, as tensor cores sum them
 
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def assert_accurate(actual, exact, plain, name="result", precision=None, terms=None):
+def assert_accurate(actual, exact, plain, name="result", precision=None, terms=None, drift=0.0):
     """`exact` is the float64 oracle's result and `plain` the oracle's in the inputs' own dtype.
 
     The floor is relative to the row's largest magnitude, or to the tensor's typical one where a
     row cancels to less. `precision` is the inputs' dtype, for results that are stored wider.
     `terms` is, per row, the magnitude of a rounded term that cancels inside the result.
+    `drift` is the probabilities' relative error, where logits are large enough for it to show.
     """
     assert actual.shape == exact.shape, name
-    floor = FLOOR[precision or actual.dtype]
+    floor = FLOOR[precision or actual.dtype] + drift
     actual, exact, plain = (torch.atleast_1d(x.detach().double()) for x in (actual, exact, plain))
     finite = exact.isfinite()
     torch.testing.assert_close(actual[~finite], exact[~finite], equal_nan=True, msg=f"{name}: non-finite values")
@@ -40,6 +41,18 @@ def assert_accurate(actual, exact, plain, name="result", precision=None, terms=N
     )
 
 
+def assert_accurate_in_range(actual, exact, plain, name, precision, terms=None, drift=0.0):
+    """`assert_accurate`, for results that reach the ends of their dtype.
+
+    An infinity stands for any value from the largest finite one on. Below the normal range, steps stop shrinking.
+    """
+    limits = torch.finfo(actual.dtype)
+    least = exact.new_tensor(limits.tiny)
+    overflowed = actual.sign() * (actual.sign() * exact).clamp(min=limits.max)
+    actual = actual.double().where(~actual.isinf(), overflowed)
+    assert_accurate(actual, exact, plain, name, precision, least if terms is None else least.maximum(terms), drift)
+
+
 def results_and_gradients(function, inputs, upstream):
     """`function`'s results by position, then its inputs' gradients by name. No `upstream` is ones."""
     leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
@@ -53,18 +66,23 @@ def results_and_gradients(function, inputs, upstream):
     }
 
 
-def assert_matches_oracle(function, oracle, inputs, upstream, terms=None, given=None):
+def assert_matches_oracle(function, oracle, inputs, upstream, terms=None, given=None, gain=None, drift=0.0):
     """Forward and backward. The first input's dtype is the call's precision.
 
     `function` gets `given`, if there are any: the inputs with NaN where they must not matter.
+    A `gain` is the power of two that `upstream` has been multiplied by. PyTorch's error is taken without it, since
+    PyTorch's own steps would overflow or vanish, and results may then reach the ends of their dtype.
     """
     precision, given = next(iter(inputs.values())).dtype, given or inputs
     before = {name: x.clone() for name, x in given.items()}
     actual = results_and_gradients(function, given, upstream)
     exact = results_and_gradients(oracle, {name: x.double() for name, x in inputs.items()}, upstream)
-    plain = results_and_gradients(oracle, inputs, upstream)
+    plain = results_and_gradients(oracle, inputs, upstream if gain is None else [x.double() / gain for x in upstream])
     for name in actual:
-        assert_accurate(actual[name], exact[name], plain[name], name, precision, (terms or {}).get(name))
+        judge, yardstick = assert_accurate if gain is None else assert_accurate_in_range, plain[name]
+        if gain is not None and name.startswith("gradient"):
+            yardstick = yardstick.double() * gain
+        judge(actual[name], exact[name], yardstick, name, precision, (terms or {}).get(name), drift)
     torch.testing.assert_close(given, before, rtol=0, atol=0, equal_nan=True)
     return actual
 
