@@ -185,3 +185,27 @@ def test_a_selector_that_imitates_attention_has_no_loss(site, stage):
     call |= {"weights": site.ints([1, -1]).float().repeat(6, 1), "index_scale": call["scale"]}
     assert dense_loss(**call | {"index_q": call["index_q"].double()}).abs().max() < 1e-12
     assert indexer_loss(**call, backend=site.backend).abs().max() < 1e-5
+
+
+@everywhere
+@both_stages
+@pytest.mark.parametrize("gain", [2.0**-14, 2.0**11])
+def test_float16_with_padding_all_negative_logits_and_any_upstream_size(site, stage, gain):
+    call = arguments(site, stage)
+    call["q"][..., 0], call["kv"][..., 0] = -8, 8
+    call["sink"] -= 20
+    call["index_q"][..., 0], call["index_k"][..., 0] = 8, 8
+    call["weights"] = -call["weights"].abs()
+    check(site, call, gain * site.randn(6), gain)
+
+
+@everywhere
+def test_repeatable_sums_keep_a_small_document_beside_a_large_one(site):
+    call = arguments(site, "sparse", dtype=torch.float32)
+    call["indices"] = site.ints(torch.randint(24, (6, 1, 16)))
+    call["indices"][3:] += 24
+    upstream = site.randn(6)
+    expected = everything(site, call, upstream)["gradient of index_k"][24:]
+    upstream[3:] *= 2.0**-50
+    actual = everything(site, call, upstream, deterministic=True)["gradient of index_k"][24:]
+    assert_accurate(actual * 2.0**50, expected, expected)

@@ -28,8 +28,8 @@ class Group(NamedTuple):
         return {name for name in entry_kernels() if name.startswith(self.modules)}
 
 
-ATTENTION = ("ops.attention.triton_forward", "ops.attention.triton_backward")
-HOPPER_ATTENTION = ("ops.attention.hopper", "device.hopper_sums")
+ATTENTION = ("ops.attention.triton_forward", "ops.attention.triton_backward", "ops.attention.triton_bounds")
+HOPPER_ATTENTION = ("ops.attention.hopper", "ops.attention.triton_bounds", "device.hopper_sums")
 SELECT = ("select_topk", "long_rows")
 GROUPS = {
     "sparse_mla": Group("triton", ("sparse_mla",), ("ops.sparse_mla.triton", "device.merge", "device.scatter")),

@@ -19,11 +19,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from longspan.device.hopper import FLAT, OPERAND, barrier, new_barriers, opaque_zero, product_layout, signal, store_rows
 from longspan.device.hopper_sums import LINES, add_rows, finish
 from longspan.device.launch import ceil_div, launch
-from longspan.device.maths import INFINITY, LOG2_E
+from longspan.device.maths import INFINITY, LOG2_E, inverse_of_power
 from longspan.device.softmax import base2_lse
 from longspan.ops.attention.hopper_tiles import column_tile, fetch, source_of, squash
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_backward import key_work, new_key_gradients
+from longspan.ops.attention.triton_bounds import score_bounds, sequence_lift
 from longspan.ops.attention.triton_forward import COUNTS
 from longspan.ops.attention.triton_layout import (
     band,
@@ -45,8 +46,9 @@ BLOCK = 32  # rows per program of the preparing pass
 
 @gluon.jit
 def _load(
-    work: gl.tuple, q: gl.tuple, grad_out: gl.tuple, statistics: gl.tensor, query_tokens: gl.tensor, ring: gl.tuple
-) -> None:
+    work: gl.tuple, q: gl.tuple, grad_out: gl.tuple, statistics: gl.tensor, query_tokens: gl.tensor, ring: gl.tuple,
+    lift: gl.tensor,
+) -> None:  # fmt: skip
     sequence, first_head, head_count, query_start, queries, tiles, entries = work
     query_tiles, upstream_tiles, shared_statistics, filled, emptied = ring
     lane = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
@@ -70,6 +72,8 @@ def _load(
                 filled.index(stage),
                 entries is not None,
             )
+            if lift is not None:
+                row_values *= gl.where(lane < TILE, 1.0, lift)
             shared_statistics.index(stage).store(row_values)
             signal(filled.index(stage))
             step += 1
@@ -101,7 +105,7 @@ def _deliver(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tens
 @gluon.jit
 def _consume(
     work: gl.tuple, mask: gl.tuple, owned: gl.tuple, ring: gl.tuple, exchange: gl.tuple, results: gl.tuple,
-    scale: gl.tensor, softcap: gl.tensor, SIDE: gl.constexpr,
+    scale: gl.tensor, softcap: gl.tensor, lift: gl.tensor, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Works on transposed [keys, queries] tiles."""
     _sequence, first_head, head_count, query_start, queries, tiles, entries = work
@@ -151,7 +155,10 @@ def _consume(
                 weights *= 1 - scores * scores
 
             delta = shared_statistics.index(stage).slice(TILE, TILE).load(by_query)[None, :]
-            grad_scores = (weights * (warpgroup_mma_wait(0, [weighing]) - delta)).to(dtype)
+            grad_weights = warpgroup_mma_wait(0, [weighing])
+            if lift is not None:  # the loader has lifted `delta`
+                grad_weights *= lift
+            grad_scores = (weights * (grad_weights - delta)).to(dtype)
             if DIM > TILE:
                 value_sum = warpgroup_mma(rounded, upstream, value_gradient, is_async=True)
             both_grads = shared_grads.index(step & 1)
@@ -170,6 +177,8 @@ def _consume(
                 query_sum = warpgroup_mma(both_grads.permute((1, 0)), key_part, zeros, use_acc=False, is_async=True)
                 key_sum = warpgroup_mma(own_grads, query_tile, key_gradient, is_async=True)
                 value_gradient, query_gradient = warpgroup_mma_wait(1, [value_sum, query_sum])
+                if lift is not None:
+                    query_gradient *= inverse_of_power(lift)
                 first_row = sums + (((query_start + start) * heads + head) * DIM + FEATURE)
                 _add_tile(first_row, heads * DIM, stop - start, query_gradient)
                 key_gradient = warpgroup_mma_wait(0, [key_sum])
@@ -180,13 +189,15 @@ def _consume(
             step += 1
 
     stride, count = key_heads * DIM, keys - first_key - SIDE * TILE
+    if lift is not None:
+        scale /= lift
     _deliver(grad_k + SIDE * TILE * stride, stride, count, key_gradient * scale)
     _deliver(grad_v + SIDE * TILE * stride, stride, count, value_gradient)
 
 
 @gluon.jit(do_not_specialize=COUNTS)
 def _backward_kernel(
-    sums: gl.tensor, grad_k: gl.tensor, grad_v: gl.tensor, statistics: gl.tensor,
+    sums: gl.tensor, grad_k: gl.tensor, grad_v: gl.tensor, statistics: gl.tensor, bounds: gl.tensor,
     slots: gl.tensor, tasks: gl.tensor, entries: gl.tensor,
     grad_descriptor: gl.tensor, grad_base: gl.tensor, grad_strides: gl.tuple,
     q_descriptor: gl.tensor, q_base: gl.tensor, q_strides: gl.tuple,
@@ -238,11 +249,15 @@ def _backward_kernel(
     work = (sequence, first_head, head_count, query_start, queries, tiles, entries)
     mask, results = (first, keys, lowest, highest), (sums, grad_k + place, grad_v + place, heads, heads // group)
     q, grad_out = (q_descriptor, q_base, q_strides), (grad_descriptor, grad_base, grad_strides)
+    if bounds is None:
+        lift: gl.constexpr = None
+    else:
+        lift = sequence_lift(bounds, sequence, sequences, key_head, heads // group)
     gl.warp_specialize(
         [
-            (_consume, (work, mask, owned, ring, exchange, results, scale, softcap, gl.constexpr(0))),
-            (_consume, (work, mask, owned, ring, exchange, results, scale, softcap, gl.constexpr(1))),
-            (_load, (work, q, grad_out, statistics, query_tokens, ring)),
+            (_consume, (work, mask, owned, ring, exchange, results, scale, softcap, lift, gl.constexpr(0))),
+            (_consume, (work, mask, owned, ring, exchange, results, scale, softcap, lift, gl.constexpr(1))),
+            (_load, (work, q, grad_out, statistics, query_tokens, ring, lift)),
         ],
         [4, 4],
         [240, 24],
@@ -291,7 +306,7 @@ def backward(
     slots, *schedule = key_work(problem, KEYS.value)
     launch(
         _backward_kernel, slots * (heads if by_head else k.shape[-2]), q.device,
-        sums, grad_k, grad_v, statistics, slots, *schedule,
+        sums, grad_k, grad_v, statistics, score_bounds(problem, grad_out, grad_lse), slots, *schedule,
         *upstream, *source_of(q, TILE.value), *source_of(k, KEYS.value), *source_of(v, KEYS.value),
         problem.query_offsets, problem.key_bounds,
         problem.sequences, tokens, k.shape[-3], heads, heads // k.shape[-2],

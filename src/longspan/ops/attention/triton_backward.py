@@ -13,6 +13,7 @@ from longspan.device.maths import LOG2_E, dot, tanh
 from longspan.device.softmax import base2_lse
 from longspan.device.tiles import load_tile, store_tile
 from longspan.ops.attention.problem import Problem
+from longspan.ops.attention.triton_bounds import score_bounds, sequence_lift
 from longspan.ops.attention.triton_forward import COUNTS, config_of, launch_on, query_work
 from longspan.ops.attention.triton_layout import (
     band,
@@ -48,7 +49,7 @@ def _probabilities(
 @triton.jit(do_not_specialize=COUNTS)
 def _query_gradient_kernel(
     grad_q: tl.tensor, out: tl.tensor, lse: tl.tensor, grad_lse: tl.tensor,
-    statistics: tl.tensor,
+    statistics: tl.tensor, bounds: tl.tensor,
     grad_out: tl.tensor, grad_strides: tl.tuple, slots: tl.tensor, tasks: tl.tensor, entries: tl.tensor,
     q: tl.tensor, k: tl.tensor, v: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
@@ -90,6 +91,7 @@ def _query_gradient_kernel(
     delta -= tl.load(grad_lse + by_token, rows < queries, 0.0)
     tl.store(statistics + 2 * by_head[:, None] + tl.arange(0, 2), tl.join(lse2, delta), rows[:, None] < queries)
     delta = tl.where(sees_keys, delta, 0.0)
+    lift = 1.0 if bounds is None else sequence_lift(bounds, sequence, sequences, head // group, heads // group)
 
     gradient = tl.zeros((QUERIES, WIDTH), tl.float32)
     for edge in tl.static_range(2):
@@ -98,20 +100,22 @@ def _query_gradient_kernel(
             key_tile = load_tile(k, k_strides[1], k_strides[3], start, stop, KEYS, DIM, WIDTH, edge)
             value_tile = load_tile(v, v_strides[1], v_strides[3], start, stop, KEYS, VALUE_DIM, VALUE_WIDTH, edge)
             probabilities, slope = _probabilities(dot(query_tile, key_tile.T), lse2[:, None], scale, softcap)
-            grad_scores = probabilities * slope * (dot(upstream, value_tile.T) - delta[:, None])
+            grad_scores = probabilities * slope * (dot(upstream, value_tile.T) * lift - delta[:, None] * lift)
             if edge:
                 grad_scores = tl.where(
                     visible(rows, start, stop, lowest, highest, tl.arange(0, KEYS)), grad_scores, 0.0
                 )
             gradient = dot(grad_scores.to(key_tile.dtype), key_tile, gradient)
 
+    if bounds is not None:
+        scale /= lift
     grad_q += (query_start * heads + head) * DIM
     store_tile(grad_q, heads * DIM, first, queries, tl.where(sees_keys[:, None], gradient * scale, 0.0), DIM)
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def _key_gradient_kernel(
-    grad_k: tl.tensor, grad_v: tl.tensor, statistics: tl.tensor,
+    grad_k: tl.tensor, grad_v: tl.tensor, statistics: tl.tensor, bounds: tl.tensor,
     grad_out: tl.tensor, grad_strides: tl.tuple, slots: tl.tensor, tasks: tl.tensor, entries: tl.tensor,
     q: tl.tensor, k: tl.tensor, v: tl.tensor,
     q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
@@ -143,6 +147,7 @@ def _key_gradient_kernel(
     v = head_base(v, v_strides, sequence, key_start, key_head)
     key_tile = load_tile(k, k_strides[1], k_strides[3], first, keys, KEYS, DIM, WIDTH)
     value_tile = load_tile(v, v_strides[1], v_strides[3], first, keys, KEYS, VALUE_DIM, VALUE_WIDTH)
+    lift = 1.0 if bounds is None else sequence_lift(bounds, sequence, sequences, key_head, heads // group)
 
     key_gradient = tl.zeros((KEYS, WIDTH), tl.float32)
     value_gradient = tl.zeros((KEYS, VALUE_WIDTH), tl.float32)
@@ -162,7 +167,7 @@ def _key_gradient_kernel(
 
                 scores = dot(key_tile, query_tile.T)
                 probabilities, slope = _probabilities(scores, lse2[None, :], scale, softcap)
-                grad_scores = probabilities * slope * (dot(value_tile, upstream.T) - delta[None, :])
+                grad_scores = probabilities * slope * (dot(value_tile, upstream.T) * lift - delta[None, :] * lift)
                 if edge:
                     shown = visible(rows, start, stop, -highest, -lowest, tl.arange(0, QUERIES))
                     probabilities = tl.where(shown, probabilities, 0.0)
@@ -174,6 +179,8 @@ def _key_gradient_kernel(
     if PADDED:
         key_start += sequence.to(tl.int64) * key_tokens
     place = key_start * key_heads + key_head
+    if bounds is not None:
+        scale /= lift
     store_tile(grad_k + place * DIM, key_heads * DIM, first, keys, key_gradient * scale, DIM)
     store_tile(grad_v + place * VALUE_DIM, key_heads * VALUE_DIM, first, keys, value_gradient, VALUE_DIM)
 
@@ -203,7 +210,7 @@ def backward(
     tokens, heads, _ = q.shape
     config = config_of(problem)
     statistics = lse.new_empty(heads, tokens, 2)
-    shared = (statistics, grad_out, cache_strides(grad_out))
+    shared = (statistics, score_bounds(problem, grad_out, grad_lse), grad_out, cache_strides(grad_out))
 
     grad_q = q.new_empty(q.shape)
     slots, *schedule = query_work(problem, config.query_gradient.queries)

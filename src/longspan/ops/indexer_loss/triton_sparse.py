@@ -96,7 +96,7 @@ def _sparse_gradient_kernel(
     q: tl.tensor, k: tl.tensor, weights: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, weight_strides: tl.tuple,
     scale: tl.tensor, indices: tl.tensor, index_strides: tl.tuple, slots: tl.tensor, keys: tl.tensor,
     targets: tl.tensor, upstream: tl.tensor, score_lse: tl.tensor, mass: tl.tensor,
-    grad_q: tl.tensor, grad_weights: tl.tensor, key_sums: tl.tensor, fixed_scale: tl.tensor,
+    grad_q: tl.tensor, grad_weights: tl.tensor, key_sums: tl.tensor, key_steps: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, HEAD_TILE: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of one row's heads. The row's factors are applied after the products, where nothing underflows."""
@@ -130,7 +130,7 @@ def _sparse_gradient_kernel(
         gated = tl.where(dots > 0, gradient, 0.0)
         query_total = dot(key_tile.T, gated.to(key_tile.dtype), query_total)
         key_terms = dot((gated * unit_weight[None, :]).to(query.dtype), query) * (factor * peak)
-        scatter_add(key_sums, fixed_scale, DIM, ids, present, 0, key_terms, DIM)
+        scatter_add(key_sums, key_steps, DIM, ids, present, 0, key_terms, DIM)
 
     query_total *= tl.where(end > 0, weight * factor, 0.0)[None, :]
     store_tile(grad_q + row * HEADS * DIM, DIM, first_head, HEADS, query_total.T, DIM)
@@ -160,17 +160,18 @@ def forward(problem: Problem, results: Results) -> None:
     finish(statistics, results)
 
 
-def _key_gradient_bound(problem: Problem, upstream: Tensor) -> Tensor:
-    """A row's `softmax - p` has magnitudes that sum to at most 2. Rows that are not finite are flagged apart."""
+def _key_gradient_bounds(problem: Problem, upstream: Tensor) -> Tensor:
+    """[S, 1]. A row's `softmax - p` has magnitudes that sum to at most 2. Non-finite rows are flagged apart."""
     sizes = torch.linalg.vector_norm(problem.index_q, torch.inf, 2).float().mul_(problem.weights)
-    return 2 * sizes.mul_(upstream[:, None]).abs_().nan_to_num_(0, 0).sum()
+    return 2 * sizes.mul_(upstream[:, None]).abs_().nan_to_num_(0, 0).sum(1, keepdim=True)
 
 
 def backward(problem: Problem, upstream: Tensor, score_lse: Tensor, mass: Tensor, target: Tensor) -> Gradients:
     """`upstream` includes `index_scale`."""
     index_q, index_k, weights = problem.index_q, problem.index_k, problem.weights
     grad_q, grad_weights = index_q.new_empty(index_q.shape), weights.new_empty(weights.shape)
-    bound = _key_gradient_bound(problem, upstream) if problem.deterministic else None
-    accumulator = new_accumulator(index_k.shape, index_k.device, bound)
+    assert problem.indices is not None
+    bounds = _key_gradient_bounds(problem, upstream) if problem.deterministic else None
+    accumulator = new_accumulator(index_k.shape, problem.indices, bounds)
     _run(_sparse_gradient_kernel, problem, target, upstream, score_lse, mass, grad_q, grad_weights, *accumulator)
     return grad_q, to_gradient(accumulator, index_k.dtype), grad_weights

@@ -29,6 +29,7 @@ from longspan.device.hopper import (
     store_rows,
 )
 from longspan.device.hopper_sums import LINES, add_rows, finish
+from longspan.device.lift import lift_for
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import base2_lse
 from longspan.ops.sparse_mla import hopper_ids
@@ -61,9 +62,10 @@ WEIGHTS, SCORE_GRADS = gl.constexpr(2), gl.constexpr(3)
 def _query_side(
     id_source: gl.tuple, kv: gl.tensor, kv_stride: gl.tensor, buffers: gl.tuple, barriers: gl.tuple,
     sums: gl.tensor, sum_stride: gl.tensor, sweep: gl.tuple,
-    grad_q: gl.tensor, lse: gl.tensor, delta: gl.tensor, heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
+    grad_q: gl.tensor, lse: gl.tensor, delta: gl.tensor, heads: gl.tensor, scale: gl.tensor, lift: gl.tensor,
+    DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Two warpgroups, which divide every product by columns."""
+    """Two warpgroups, which divide every product by columns. The scores' gradient holds `lift`, or else `scale`."""
     id_row, end, key_tokens, first_tile = id_source
     wide, narrow = buffers
     posted, taken = barriers
@@ -94,10 +96,10 @@ def _query_side(
             scores = warpgroup_mma(query_tail, key_tail.permute((1, 0)), scores, is_async=True)
         grad_weights = warpgroup_mma(upstream, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
         scores, grad_weights = warpgroup_mma_wait(0, [scores, grad_weights])
-        # Padding needs no mask here: its keys are zeros, and the cap at 1 keeps its weights finite.
+        # Padding needs no mask here: its keys are zeros, and with weights capped at 1 its gradients are finite.
         exponent = scores * (scale * LOG2_E) - lse2[:, None]
         weights = gl.exp2(gl.where(exponent > 0, 0.0, exponent))
-        grad_scores = weights * (grad_weights - row_delta[:, None]) * scale
+        grad_scores = weights * (grad_weights - row_delta[:, None]) * (scale if lift is None else lift)
 
         cold = cold_ids(sweep, used, key_tokens, times)
         fetch_sums(sums, sum_stride, cold, 0, EARLY)
@@ -115,6 +117,9 @@ def _query_side(
         barrier()  # both warpgroups are done with the keys before either copies over them
 
     copies_landed()  # an empty row never waited for its queries
+    if lift is not None:
+        gradient *= scale / lift
+        tail_gradient *= scale / lift
     store_rows(grad_q, DIM, heads, gradient)
     if DIM > VALUES:
         store_rows(grad_q + VALUES, DIM, heads, tail_gradient)
@@ -123,7 +128,7 @@ def _query_side(
 @gluon.jit
 def _key_side(
     id_source: gl.tuple, buffers: gl.tuple, barriers: gl.tuple, sums: gl.tensor, sum_stride: gl.tensor,
-    DIM: gl.constexpr,
+    scale: gl.tensor, lift: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     id_row, end, key_tokens, first_tile = id_source
     wide, narrow = buffers
@@ -141,10 +146,14 @@ def _key_side(
         for first in gl.static_range(0, DIM, TILE):
             if first < VALUES:
                 terms = warpgroup_mma(grad_scores, queries.slice(first, TILE, 1), zeros, use_acc=False, is_async=True)
+                if lift is not None:  # the weights' product joins the same sum, and has no lift
+                    terms = warpgroup_mma_wait(0, [terms]) * (scale / lift)
                 terms = warpgroup_mma(weights, upstream.slice(first, TILE, 1), terms, is_async=True)
             else:
                 terms = warpgroup_mma(grad_scores, narrow.index(zero + QUERIES), zeros, use_acc=False, is_async=True)
             terms = warpgroup_mma_wait(0, [terms])
+            if lift is not None and first >= VALUES:
+                terms *= scale / lift
             if first == DIM - TILE:
                 signal(taken)
             add_rows(rows + first, present, terms)
@@ -153,7 +162,8 @@ def _key_side(
 @gluon.jit(do_not_specialize=[*COUNTS, "round_ticks"])
 def _backward_kernel(
     grad_q: gl.tensor, sums: gl.tensor, clock: gl.tensor, round_ticks: gl.tensor,
-    lse: gl.tensor, delta: gl.tensor, ends: gl.tensor, grad_out: gl.tensor, grad_strides: gl.tuple,
+    lse: gl.tensor, delta: gl.tensor, ends: gl.tensor, score_bounds: gl.tensor,
+    grad_out: gl.tensor, grad_strides: gl.tuple,
     q: gl.tensor, q_strides: gl.tuple, kv: gl.tensor, kv_strides: gl.tuple,
     indices: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
@@ -172,6 +182,10 @@ def _backward_kernel(
     )
 
     end = gl.load(ends + token * groups + group)
+    if score_bounds is None:
+        lift: gl.constexpr = None
+    else:
+        lift = lift_for(gl.load(score_bounds + token * groups + group))
     first_tile = join(clock, round_ticks, gl.cdiv(end, TILE))
     barrier()  # it comes through scratch memory, which `warp_specialize` reuses without waiting for the readers
     id_source = (indices + token * token_stride + group * group_stride, end, key_tokens, first_tile)
@@ -184,10 +198,10 @@ def _backward_kernel(
                 (
                     id_source, kv + group * kv_strides[1], kv_strides[0], buffers, barriers,
                     sums, groups * DIM, (clock, round_ticks, group, groups),
-                    grad_q + place * DIM, lse + place, delta + place, heads, scale, DIM,
+                    grad_q + place * DIM, lse + place, delta + place, heads, scale, lift, DIM,
                 ),
             ),
-            (_key_side, (id_source, buffers, barriers, sums, groups * DIM, DIM)),
+            (_key_side, (id_source, buffers, barriers, sums, groups * DIM, scale, lift, DIM)),
         ],
         [4],
         [72],
@@ -198,7 +212,7 @@ def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`."""
-    delta, _, (sums, _) = prepare(problem, out, grad_out, grad_lse)
+    (delta, _, score_bounds), (sums, _) = prepare(problem, out, grad_out, grad_lse)
     q, kv, indices, grad_out = aligned(problem.q), aligned(problem.kv), problem.indices, aligned(grad_out)
     grad_q, sweep, lse = q.new_empty(q.shape), new_sweep(kv), lse.contiguous()
     for rows in token_chunks(problem, SORTED_BYTES // max(4 * indices.shape[1:].numel(), 1)):
@@ -206,7 +220,8 @@ def backward(
         chunk = problem._replace(q=q[rows], kv=kv, indices=ordered)
         launch_on(
             _backward_kernel, task_count(chunk), chunk,
-            grad_q[rows], sums, *sweep, lse[rows], delta[rows], ends, grad_out[rows], grad_out.stride()[:2], warps=8,
+            grad_q[rows], sums, *sweep, lse[rows], delta[rows], ends,
+            None if score_bounds is None else score_bounds[rows], grad_out[rows], grad_out.stride()[:2], warps=8,
         )  # fmt: skip
         del ordered, chunk
     return grad_q, finish(sums, kv.dtype), delta

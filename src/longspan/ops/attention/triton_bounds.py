@@ -1,0 +1,74 @@
+"""Bounds on the scores' gradient, for its lift: one for each sequence and key head.
+
+A key's gradient sums over the queries of its sequence and the heads of its group, so those share a lift.
+A score's gradient is at most `|grad_out . (value - out)| + |grad_lse|`, and `out` is no longer than the longest value.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longspan.device.launch import launch
+from longspan.device.lift import lift_for, needs_lift
+from longspan.device.maths import INFINITY
+from longspan.ops.attention.problem import Problem
+from longspan.ops.attention.triton_forward import COUNTS
+from longspan.ops.attention.triton_layout import sequence_span
+
+BLOCK = 4096  # tokens per step
+
+
+@triton.jit
+def _largest(column: tl.tensor, stride: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Of the finite magnitudes. The others have no finite gradient to protect."""
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, count, BLOCK):
+        row = first + tl.arange(0, BLOCK)
+        sizes = tl.abs(tl.load(column + row.to(tl.int64) * stride, row < count, 0.0))
+        largest = tl.maximum(largest, tl.where(sizes < INFINITY, sizes, 0.0))
+    return tl.max(largest)
+
+
+@triton.jit(do_not_specialize=COUNTS)
+def _bound_kernel(
+    bounds: tl.tensor, upstream_norms: tl.tensor, grad_lse: tl.tensor, value_norms: tl.tensor,
+    query_offsets: tl.tensor, key_bounds: tl.tensor,
+    sequences: tl.tensor, query_tokens: tl.tensor, key_tokens: tl.tensor, heads: tl.tensor, group: tl.tensor,
+    PADDED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one query head of one sequence."""
+    sequence, head, key_heads = tl.program_id(0) // heads, tl.program_id(0) % heads, heads // group
+    query_start, queries = sequence_span(query_offsets, sequence, sequences, query_tokens, False)
+    key_start, keys = sequence_span(key_bounds, sequence, sequences, key_tokens, PADDED)
+    if PADDED:
+        key_start += sequence.to(tl.int64) * key_tokens
+    value = _largest(value_norms + key_start * key_heads + head // group, key_heads, keys, BLOCK)
+    upstream = _largest(upstream_norms + query_start * heads + head, heads, queries, BLOCK)
+    bound = 2 * upstream * value + _largest(grad_lse + query_start * heads + head, heads, queries, BLOCK)
+    tl.atomic_max(bounds + sequence * key_heads + head // group, bound, sem="relaxed")
+
+
+def score_bounds(problem: Problem, grad_out: Tensor, grad_lse: Tensor) -> Tensor | None:
+    """float32 [sequences, key heads], or None for a dtype that needs no lift."""
+    if not needs_lift(problem.q.dtype):
+        return None
+    v, (tokens, heads) = problem.v, grad_lse.shape
+    upstream_norms, value_norms = (
+        torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).contiguous() for x in (grad_out, v)
+    )
+    bounds = grad_lse.new_zeros(problem.sequences, v.shape[-2])
+    launch(
+        _bound_kernel, problem.sequences * heads, v.device, bounds, upstream_norms, grad_lse.contiguous(), value_norms,
+        problem.query_offsets, problem.key_bounds, problem.sequences, tokens, v.shape[-3], heads, heads // v.shape[-2],
+        problem.padded, BLOCK, num_warps=8,
+    )  # fmt: skip
+    return bounds
+
+
+@triton.jit
+def sequence_lift(
+    bounds: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, key_head: tl.tensor, key_heads: tl.tensor
+) -> tl.tensor:
+    """Tokens outside the offsets have no bound, and no gradient to lift."""
+    return lift_for(tl.load(bounds + sequence * key_heads + key_head, (sequence >= 0) & (sequence < sequences), 0.0))
