@@ -9,6 +9,14 @@ def dense_scores(q, k, weights, scale=None, k_scale=None, dtype=torch.float64):
     return scores if k_scale is None else scores * k_scale.to(dtype)
 
 
+def score_error_bounds(q, k, weights, scale=None, k_scale=None):
+    """How far each of a backend's scores may be from the true one, as docs/select.md derives it."""
+    _, heads, dim = q.shape
+    share = (dim + heads + 4) * 2**-22 + (dim * 2**-12 if q.dtype == torch.float8_e4m3fn else 0)
+    q, k, weights = (x.double().abs() for x in (q, k, weights))
+    return share * dense_scores(q, k, weights, scale, None if k_scale is None else k_scale.abs())
+
+
 def stable_topk(scores, starts, ends, topk):
     """int32 [S, 1, topk]: ascending ids, then -1."""
     scores = scores.cpu().masked_fill(scores.cpu().isnan(), -torch.inf) + 0.0
@@ -20,8 +28,11 @@ def stable_topk(scores, starts, ends, topk):
     return ids.to(starts.device)
 
 
-def assert_best_within_rounding(ids, scores, starts, ends, tolerance=1e-5):
-    """`ids` are well formed, and no key left out beats a chosen one by more than rounding."""
+def assert_best_within_rounding(ids, scores, starts, ends, tolerance=1e-5, bounds=0.0):
+    """`ids` are well formed, and no key left out beats a chosen one by more than rounding.
+
+    That is `tolerance` times the row's largest magnitude, plus each score's own `bounds`.
+    """
     ids = ids[:, 0].long()
     key = torch.arange(scores.shape[1], device=ids.device)
     in_range = (key >= starts[:, None]) & (key < ends[:, None])
@@ -32,9 +43,16 @@ def assert_best_within_rounding(ids, scores, starts, ends, tolerance=1e-5):
     chosen = torch.zeros(len(ids), len(key) + 1, dtype=torch.bool, device=ids.device).scatter_(1, ids + 1, True)
     chosen = chosen[:, 1:]
     assert not (chosen & ~in_range).any()
-    worst_chosen = scores.where(chosen, torch.inf).amin(1)
-    best_left = scores.where(in_range & ~chosen, -torch.inf).amax(1)
+    worst_chosen = (scores + bounds).where(chosen, torch.inf).amin(1)
+    best_left = (scores - bounds).where(in_range & ~chosen, -torch.inf).amax(1)
     assert (best_left <= worst_chosen + 2 * tolerance * scores.where(in_range, 0).abs().amax(1)).all()
+
+
+def assert_scores_within(ids, scores, exact, bounds):
+    """The scores that came with `ids`."""
+    exact, bounds = (x[:, None].gather(2, ids.long().clamp(min=0)) for x in (exact, bounds))
+    off = ~torch.where(ids < 0, scores == -torch.inf, (scores - exact).abs() <= bounds)
+    assert not off.any(), f"scores are off by up to {((scores - exact) / bounds)[off].abs().max():.3g} of their bounds"
 
 
 def butterflies(x):

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 import longspan
 from longspan.ops.select import configs
 from tests.select.cases import everywhere, exact_operands, operands, select_given_scores
-from tests.select.oracle import assert_best_within_rounding, dense_scores, stable_topk
+from tests.select.oracle import (
+    assert_best_within_rounding,
+    assert_scores_within,
+    dense_scores,
+    score_error_bounds,
+    stable_topk,
+)
 from tests.support.compare import assert_identical
 from tests.support.sites import on
 
@@ -210,3 +216,22 @@ def test_a_captured_graph_of_causal_ranges_follows_its_offsets():
     offsets[1] = 5
     graph.replay()
     assert_identical(captured, longspan.causal_ranges(offsets, 9))
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("queries", [3, 70])
+@pytest.mark.parametrize("data", ["heads that cancel", "outlier channels"])
+def test_scores_keep_the_documented_bound(site, few, dtype, queries, data):
+    q, k, weights = operands(site, few(queries), 200, dim=128)
+    if data == "heads that cancel":
+        q[:, 1, 1:] = q[:, 0, 1:]
+        q[..., 0] /= 16
+        weights[:, 0], weights[:, 1] = 1, -1
+    else:
+        q[..., :2], k[:, :2] = 40 * q[..., :2], 40 * k[:, :2]
+    q, k, starts, ends = q.to(dtype), k.to(dtype), site.ints([0] * len(q)), site.ints([200] * len(q))
+    ids, scores = longspan.select_topk(q, k, weights, starts, ends, 100, return_scores=True, backend=site.backend)
+    exact, bounds = dense_scores(q, k, weights), score_error_bounds(q, k, weights)
+    assert_scores_within(ids, scores, exact, bounds)
+    assert_best_within_rounding(ids, exact, starts, ends, 0, bounds)
