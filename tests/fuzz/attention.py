@@ -6,9 +6,10 @@ import torch
 
 import longspan
 from tests.attention.cases import rounded_terms
-from tests.attention.oracle import dense_mask, masked_attention, range_mask
+from tests.attention.oracle import dense_mask, masked_attention, masked_probabilities, range_mask
 from tests.fuzz.draws import Kind
 from tests.support.compare import assert_matches_oracle, sink_terms
+from tests.support.roundings import attention_terms, logit_drift
 
 OTHER_DIMS = (5, 8, 24, 32, 40, 64, 72, 96, 128, 192, 200, 256)
 
@@ -37,6 +38,19 @@ def _decoding_traits(draws, dealt):
     return _traits(draws, dealt) | {"heads": heads, "keys": keys, "narrow": False}
 
 
+def _model_like(case, inputs, upstream, mask, scale, softcap):
+    """Bends the inputs. Returns the comparator's terms and drift."""
+    q, k, v, sink = (inputs.get(name) for name in ("q", "k", "v", "sink"))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    case.model.bend(q, k, scale, sink)
+    case.model.widen_channels(v)
+    probabilities, _ = masked_probabilities(q.double(), k.double(), mask, sink, scale, softcap)
+    drift = logit_drift(q, k, scale, softcap)
+    if (softcap or 0) > 0 and q.dtype == torch.bfloat16 and case.site.backend in ("hopper", None):
+        drift += 2**-11 * min(softcap, logit_drift(q, k, scale) * 2**20)  # the hardware's tanh has 11 bits
+    return attention_terms(probabilities, q, k, v, upstream, scale), drift
+
+
 def _check(case, traits, operator, queries, keys, mask_of, finite=False):
     """`keys` is the shape of their token axes. Unless inputs must be `finite`, those outside any sequence are NaN."""
     key_heads, group = (case.most(count, min(count, 2)) for count in traits.heads)
@@ -56,8 +70,14 @@ def _check(case, traits, operator, queries, keys, mask_of, finite=False):
         "scale": case.one_of(None, scale) if traits.positive_scale else case.one_of(0.0, -scale, -scale),
         "softcap": case.one_of(1.5, 5.0, 50.0) if traits.softcap else case.one_of(None, -1.0, 0.0),
     }
-    oracle = partial(masked_attention, mask=mask_of(inputs["q"], inputs["k"]), **options)
-    upstream = [randn(queries, heads, traits.value_dim), case.randn(queries, heads)]
+    mask = mask_of(inputs["q"], inputs["k"])
+    oracle = partial(masked_attention, mask=mask, **options)
+    upstream = [case.upstream(queries, heads, traits.value_dim, dtype=traits.dtype), case.upstream(queries, heads)]
+    if case.model:
+        terms, drift = _model_like(case, inputs, upstream, mask, **options)
+    else:
+        terms = rounded_terms(oracle, inputs, upstream, options["scale"]) | sink_terms(oracle, inputs, upstream)
+        drift = 0.0
 
     unused = {}
     if not finite:
@@ -68,8 +88,9 @@ def _check(case, traits, operator, queries, keys, mask_of, finite=False):
     function = case.bind(
         operator, **options, return_lse=True, query_chunk_size=chunk, deterministic=traits.deterministic
     )
-    terms = rounded_terms(oracle, inputs, upstream, options["scale"]) | sink_terms(oracle, inputs, upstream)
-    assert_matches_oracle(function, oracle, inputs, [case.laid_out(x) for x in upstream], terms, given)
+    assert_matches_oracle(
+        function, oracle, inputs, [case.laid_out(x) for x in upstream], terms, given, case.gain, drift
+    )
 
 
 def _check_sequences(case, traits, query_lengths, key_lengths):

@@ -1,7 +1,8 @@
 """Seeded families of random cases.
 
 A *family* fixes whatever selects a compiled variant: backend, dtype, dims, the kind of layout, and which options
-are on. Its *cases* draw all else. Every value comes from the CPU's generators, so a seed means the same everywhere.
+are on. Its *cases* draw all else, and two in five have model-like data. Every value comes from the CPU's
+generators, so a seed means the same everywhere.
 """
 
 import itertools
@@ -14,6 +15,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
+
+from tests.fuzz.model_like import ModelLike
 
 CASES = 20  # a family, at full size
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -40,9 +43,10 @@ class Case(Draws):
     def __new__(cls, *_):
         return super().__new__(cls)
 
-    def __init__(self, seed, site, layout, small):
+    def __init__(self, seed, site, layout, small, model=None):
         super().__init__(seed)
         self.site, self.layout, self.small, self.arguments = site, layout, small, {}
+        self.model, self.gain = model, model and model.gain  # None for Gaussian data
         self.generator = torch.Generator().manual_seed(self.getrandbits(63))
 
     def most(self, full, small):
@@ -52,6 +56,9 @@ class Case(Draws):
         """With a `step`, multiples of it."""
         values = torch.randn(shape, generator=self.generator) * gain
         return (values if step is None else (values / step).round() * step).to(dtype).to(self.site.device)
+
+    def upstream(self, *shape, dtype=torch.float32):
+        return self.randn(*shape, dtype=dtype, gain=self.gain or 1.0)
 
     def randint_tensor(self, low, high, *shape):
         return torch.randint(low, high, shape, generator=self.generator)
@@ -103,7 +110,8 @@ class Case(Draws):
         return call
 
     def describe(self):
-        return "".join(f"\n    {name} = {_describe(value)}" for name, value in self.arguments.items())
+        described = self.arguments | {"data": self.model or "Gaussian"}
+        return "".join(f"\n    {name} = {_describe(value)}" for name, value in described.items())
 
 
 def _describe(value):
@@ -145,7 +153,8 @@ class Family(NamedTuple):
         traits, failures = SimpleNamespace(**vars(self.traits()) | overrides), []
         numbers = [int(os.environ["CASE"])] if "CASE" in os.environ else range(cases)
         for number in numbers:
-            case = Case(f"{self}/{number}", site, traits.layout, small)
+            model = ModelLike(Draws(f"{self}/{number}/data"), traits.dtype) if number % 5 in (1, 3) else None
+            case = Case(f"{self}/{number}", site, traits.layout, small, model)
             try:
                 self.kind.check(case, traits)
             except Exception as error:

@@ -29,8 +29,10 @@ def _swiglu(case, traits):
         "interleaved": traits.interleaved,
     }
     function = case.bind(longspan.swiglu, **options, out_dtype=traits.out_dtype)
-    upstream = [case.laid_out(case.randn(*rows, traits.width, dtype=traits.dtype))]
-    assert_matches_oracle(function, partial(formula, **options), {"x": case.laid_out(x)}, upstream)
+    upstream = [case.laid_out(case.upstream(*rows, traits.width, dtype=traits.dtype))]
+    if case.model:
+        case.model.widen_channels(x, factor=4)
+    assert_matches_oracle(function, partial(formula, **options), {"x": case.laid_out(x)}, upstream, gain=case.gain)
 
 
 def _quantize_traits(draws, dealt):
@@ -43,6 +45,8 @@ def _quantize(case, traits):
     # Multiples of a power of two, so that the rotation's sums are exact in any order.
     step = 2.0 ** case.randint(-12, 4)
     x = case.randn(*rows[: case.randint(1, 2)], traits.dim, dtype=traits.dtype, gain=8 * step, step=step)
+    if case.model:
+        case.model.widen_channels(x)
     values, scales = case.bind(longspan.quantize_fp8, rotate=traits.rotate)(x=case.laid_out(x))
     scaled, expected_scales = scaled_for_fp8(x, traits.rotate)
     assert_identical(scales, expected_scales)

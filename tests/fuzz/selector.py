@@ -4,7 +4,13 @@ import torch
 
 import longspan
 from tests.fuzz.draws import Kind
-from tests.select.oracle import assert_best_within_rounding, dense_scores, stable_topk
+from tests.select.oracle import (
+    assert_best_within_rounding,
+    assert_scores_within,
+    dense_scores,
+    score_error_bounds,
+    stable_topk,
+)
 from tests.support.compare import assert_accurate
 
 FP8 = torch.float8_e4m3fn
@@ -40,6 +46,16 @@ def _ranges(case, traits, queries, keys):
     return (x.to(case.site.device, traits.index_dtype) for x in (starts, ends))
 
 
+def _bend(model, inputs):
+    """Powers of two keep small integers exact, and fp8 within its range."""
+    q, k = inputs["q"].float(), inputs["k"].float()
+    model.widen_channels(q, k)
+    k[model.sinks_among(len(k))] *= 4
+    inputs |= {"q": q.to(inputs["q"].dtype), "k": k.to(inputs["k"].dtype)}
+    if model.negative:
+        inputs["weights"].abs_().neg_()
+
+
 def _select(case, traits):
     (heads, dim), (fewest, most) = traits.shape, (16, 200) if case.small else LENGTHS[traits.length]
     further = 2000 // (heads + 9) if traits.length == "short" else 8
@@ -53,6 +69,8 @@ def _select(case, traits):
         "k": case.randn(keys, dim, dtype=traits.dtype, step=step),
         "weights": case.randn(queries, heads, dtype=traits.weight_dtype, step=step),
     }
+    if case.model:
+        _bend(case.model, inputs)
     if traits.k_scale:
         inputs["k_scale"] = (2.0 ** case.randint_tensor(-1, 2, keys)).to(case.site.device)
     scale = 0.25 if step else case.one_of(None, case.uniform(0.01, 2))
@@ -65,11 +83,16 @@ def _select(case, traits):
     assert ids.shape == (queries, 1, topk) and ids.dtype == torch.int32 and ids.is_contiguous()
 
     exact = dense_scores(**inputs, scale=scale)
+    bounds = score_error_bounds(**inputs, scale=scale) if case.model else None
     if step:
         assert torch.equal(ids, stable_topk(exact, starts, ends, topk)), "ids differ from a stable sort's"
+    elif case.model:
+        assert_best_within_rounding(ids, exact, starts, ends, 0, bounds)
     else:
         assert_best_within_rounding(ids, exact, starts, ends, 1e-3 if traits.dtype == FP8 else 1e-5)
-    if traits.return_scores:
+    if traits.return_scores and case.model:
+        assert_scores_within(ids, result[1], exact, bounds)
+    elif traits.return_scores:
         chosen = exact[:, None].gather(2, ids.long().clamp(min=0)).masked_fill(ids < 0, -torch.inf)
         precision = FP8 if traits.dtype == FP8 else torch.float32
         assert_accurate(result[1], chosen, chosen, "scores", precision, exact.abs().amax(1, keepdim=True))

@@ -10,8 +10,9 @@ from tests.fuzz.draws import Kind
 from tests.indexer_loss.cases import exact_lse
 from tests.indexer_loss.oracle import dense_loss
 from tests.sparse_mla.cases import rounded_terms
-from tests.sparse_mla.oracle import dense_sparse_mla, id_counts
+from tests.sparse_mla.oracle import dense_sparse_mla, id_counts, sparse_probabilities
 from tests.support.compare import assert_matches_oracle, sink_terms
+from tests.support.roundings import attention_terms, logit_drift
 
 
 def _ids(case, traits, shape, keys):
@@ -71,15 +72,25 @@ def _mla(case, traits):
     ids = _ids(case, traits, (queries, traits.groups, count), keys)
     options = {"scale": traits.dim**-0.5 * case.one_of(1, 1, 1.5, 0.3, -1), "value_dim": traits.value_dim}
     oracle = partial(dense_sparse_mla, indices=ids, **options)
-    upstream = [randn(queries, heads, traits.value_dim), case.randn(queries, heads)]
+    upstream = [case.upstream(queries, heads, traits.value_dim, dtype=traits.dtype), case.upstream(queries, heads)]
+    if case.model:
+        q, kv, sink, scale = inputs["q"], inputs["kv"], inputs.get("sink"), options["scale"]
+        case.model.bend(q, kv, scale, sink)
+        probabilities, _ = sparse_probabilities(q.double(), kv.double(), ids, scale, sink)
+        terms = attention_terms(probabilities, q, kv, kv[..., : traits.value_dim], upstream, scale)
+        drift = logit_drift(q, kv, scale)
+    else:
+        terms = rounded_terms(oracle, inputs, upstream, options["scale"]) | sink_terms(oracle, inputs, upstream)
+        drift = 0.0
 
     unused = {"kv": id_counts(ids, keys).sum(0).T == 0}
     given = {name: case.laid_out(x, unused.get(name)) for name, x in inputs.items()}
     function = case.bind(
         longspan.sparse_mla, indices=case.laid_out(ids), **options, return_lse=True, deterministic=traits.deterministic
     )
-    terms = rounded_terms(oracle, inputs, upstream, options["scale"]) | sink_terms(oracle, inputs, upstream)
-    assert_matches_oracle(function, oracle, inputs, [case.laid_out(x) for x in upstream], terms, given)
+    assert_matches_oracle(
+        function, oracle, inputs, [case.laid_out(x) for x in upstream], terms, given, case.gain, drift
+    )
 
 
 def _loss_traits(draws, dealt):
@@ -110,6 +121,13 @@ def _check_loss(case, traits, queries, keys, selection, used):
     }
     if traits.given != "neither":
         fixed["sink"] = _sink(case, traits.attention[0])
+    drift = 0.0
+    if case.model:
+        case.model.bend(fixed["q"], fixed["kv"], fixed["scale"], fixed.get("sink"))
+        case.model.widen_channels(trained["index_k"], factor=4)
+        if case.model.negative:
+            trained["weights"].abs_().neg_()
+        drift = logit_drift(fixed["q"], fixed["kv"], fixed["scale"])
     options = fixed | {"lse": exact_lse(fixed), "sink": None} if traits.given == "lse" else fixed
 
     def placed(arguments):
@@ -123,9 +141,11 @@ def _check_loss(case, traits, queries, keys, selection, used):
         lambda **leaves: function(**leaves)[:, None],
         lambda **leaves: dense_loss(**leaves, **fixed)[:, None],
         trained,
-        [case.randn(queries, 1)],
+        [case.upstream(queries, 1)],
         terms,
         placed(trained),
+        case.gain,
+        drift,
     )
 
 

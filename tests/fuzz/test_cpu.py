@@ -18,7 +18,7 @@ def test_reference(family):
 def test_interpreter(family):
     dtype = family.traits().dtype
     dtype = torch.float16 if dtype == torch.bfloat16 else dtype  # which it would truncate to
-    family.run(Site("triton", "cpu"), cases=1, small=True, dtype=dtype)
+    family.run(Site("triton", "cpu"), cases=2, small=True, dtype=dtype)
 
 
 def test_every_failing_case_is_reported_and_can_be_rerun_alone(monkeypatch):
