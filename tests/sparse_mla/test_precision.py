@@ -32,6 +32,17 @@ def test_loss_scaling_with_padding_and_all_negative_logits(site):
 
 
 @everywhere
+def test_loss_scaling_with_padding_beside_one_negative_logit(site):
+    """A lone key's score has almost no gradient, while padding would get all of `delta`, which overflows."""
+    inputs = operands(site, 2, 4, sinks=None, dtype=torch.float16)
+    inputs["kv"][..., :512] *= 32
+    inputs["q"] /= 64
+    inputs["q"][..., 520], inputs["kv"][..., 520] = -20, 16
+    ids = site.ints([[[-1, 2, -1]], [[0, -1, -1]]])
+    assert check_with_gain(site, inputs, ids, 2.0**11)["gradient of q"].isfinite().all()
+
+
+@everywhere
 def test_a_tiny_upstream_gradient(site):
     """The scores' gradient is far below float16's normal range, and large keys bring q's back into it."""
     inputs = operands(site, 2, 300, sinks=None, dtype=torch.float16)
