@@ -16,13 +16,18 @@ def test_the_default(monkeypatch):
     assert recipe.query_chunk_size() == 8192
 
 
-@pytest.mark.parametrize(("text", "expected"), [("2048", 2048), ("1", 1), ("0", None)])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [(text, 2048) for text in ("2048", " 2048 ", "\t2048\n", "+2048", "2_048", "02048")]
+    + [(text, None) for text in ("0", " 0 ", "00", "", "  ", "none", "None", " NONE ", "null", "Null")]
+    + [("1", 1)],
+)
 def test_the_variable_sets_or_lifts_the_limit(text, expected, monkeypatch):
     monkeypatch.setenv(VARIABLE, text)
     assert recipe.query_chunk_size() == expected
 
 
-@pytest.mark.parametrize("text", ["", "-1", "1.5", "1e3", "8k", "none", "1_024", "²"])
+@pytest.mark.parametrize("text", ["-1", " -1 ", "1.5", "1e3", "8k", "20 48", "nil", "false", "²"])
 def test_anything_else_is_an_error(text, monkeypatch):
     monkeypatch.setenv(VARIABLE, text)
     with pytest.raises(ValueError, match=f"{VARIABLE} must be a positive integer.*got {re.escape(repr(text))}"):
