@@ -1,7 +1,8 @@
 """A backend for Megatron-Core's fused DSA hooks.
 
 Tensors are sequence-first, `[S, B, ...]`; ids are `[B, S, K]`; `starts` and `ends` are `[S]`, shared by the batch.
-A hook declines by returning None, and Megatron then runs its own PyTorch.
+A hook declines by returning None, and Megatron then runs its own PyTorch. That holds queries x keys, so no hook
+declines for want of a kernel: the operators' chunked reference runs instead.
 
 The arguments from `use_local_indexer_varlen` to `cp_size`, the mask type and `packed_seq_params` tell other
 backends how the ranges came about. The ranges themselves are all that these operators need.
