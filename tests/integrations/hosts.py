@@ -25,11 +25,16 @@ def dtype_of(site):
     return sized(site, torch.float32, torch.bfloat16)
 
 
-def run_documented(host, **names):
-    """Run the manual's sample that needs `host` installed."""
+def documented(words, fence="py"):
+    """The manual's one sample that holds `words`."""
     page = (Path(__file__).parents[2] / "docs/adapters.md").read_text()
-    (sample,) = [block for block in re.findall(r"```py\n(.*?)```", page, re.S) if f"import {host}" in block]
-    exec(sample, names)
+    (sample,) = [block for block in re.findall(rf"```{fence}\n(.*?)```", page, re.S) if words in block]
+    return sample
+
+
+def run_documented(words, **names):
+    """Run a sample of the manual that needs a host."""
+    exec(documented(words), names)
     return names
 
 

@@ -84,7 +84,7 @@ def build(site, groups, patch, options):
         patch.setattr(torch.cuda, "current_device", lambda: "cpu")
     with pytest.MonkeyPatch.context() as validation:
         validation.setattr(torch.cuda, "is_available", lambda: True)
-        config = run_documented("megatron", settings=settings | options)["config"]
+        config = run_documented("megatron.install", settings=settings | options)["config"]
 
     from megatron.core.transformer.spec_utils import ModuleSpec
 

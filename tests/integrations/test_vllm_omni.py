@@ -1,7 +1,6 @@
 """The MAGI-2 adapter against the dense oracle and, where vllm-omni is installed, inside it."""
 
 import inspect
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,11 +10,12 @@ import torch
 from longspan.integrations import vllm_omni as adapter
 from tests.attention.cases import check_against, operands
 from tests.attention.oracle import dense_attention
+from tests.integrations import stand_ins
 from tests.integrations.hosts import CPU, assert_all_accurate, dtype_of, on_each_device, run_documented, sized
+from tests.integrations.vllm_omni_worker import small_magi2
 from tests.support.compare import assert_matches_oracle
 from tests.support.operators import assert_identical
 
-PACKAGE = "vllm_omni.diffusion.models.magi2"
 # softcap, sinks, and whether heads share keys, as in the refiner
 every_option = pytest.mark.parametrize(
     ("softcap", "sinks", "grouped"), [(-1.0, 1, False), (2.0, 3, True), (-1.0, None, True)]
@@ -75,8 +75,13 @@ def test_wrong_arguments_are_named():
     inputs, offsets = packed_case(CPU, 1, False)
     with pytest.raises(ValueError, match=r"cu_seqlens_k must have shape \[4\]"):
         adapter.packed_attention_with_sink(**inputs, varlen=varlen(offsets["cu_seqlens_q"], None))
-    with pytest.raises(ValueError, match="query_chunk_size must be a positive int"):
-        adapter.varlen_attention_with_sink(**inputs, **offsets, query_chunk_size=0)
+
+
+@pytest.mark.parametrize("rows", [0, -1, True, False, 2.5, 2.0, "2", None])
+def test_a_wrong_chunk_size_gets_the_hosts_error(rows):
+    inputs, offsets = packed_case(CPU, 1, False)
+    with pytest.raises(ValueError, match=f"query_chunk_size must be a positive integer, got {rows!r}"):
+        adapter.varlen_attention_with_sink(**inputs, **offsets, query_chunk_size=rows)
 
 
 @pytest.mark.parametrize("setting", ["0", "1"])
@@ -86,18 +91,21 @@ def test_the_hosts_determinism_switch_is_passed_on(setting, monkeypatch):
     assert adapter.packed_attention_with_sink(**operands(CPU, 1, 1), varlen=varlen(None, None)) is (setting == "1")
 
 
-def test_install_refuses_a_host_without_the_functions(monkeypatch):
-    monkeypatch.setitem(sys.modules, f"{PACKAGE}.attention", SimpleNamespace(__name__="attention"))
-    with pytest.raises(RuntimeError, match="has no packed_attention_with_sink"):
+def test_install_refuses_a_host_without_a_function_and_changes_nothing(monkeypatch):
+    attention, _, modeling = stand_ins.magi2(monkeypatch)
+    del modeling.swiglu7
+    with pytest.raises(RuntimeError, match="modeling_magi2 has no swiglu7"):
         adapter.install()
+    assert attention.packed_attention_with_sink is stand_ins.host_attention
 
 
 @pytest.fixture
 def host(monkeypatch):
     """The host's modules. Whatever `install` replaces is put back afterwards."""
-    names = ("attention", "layers", "modeling_magi2", "configuration_magi2")
-    host = SimpleNamespace(**{name: pytest.importorskip(f"{PACKAGE}.{name}") for name in names})
+    names = ("attention", "layers", "modeling_magi2")
+    host = SimpleNamespace(**{name: pytest.importorskip(f"{stand_ins.MAGI2}.{name}") for name in names})
     monkeypatch.setattr(host.attention, "packed_attention_with_sink", host.attention.packed_attention_with_sink)
+    monkeypatch.setattr(adapter, "_replaced", {})
     for module in (host.layers, host.modeling_magi2):
         monkeypatch.setattr(module, "swiglu7", module.swiglu7)
     return host
@@ -121,6 +129,14 @@ def test_host_attention(host, site, softcap, sinks, grouped):
     check(site, function, partial(host.attention.torch_varlen_attention_with_sink, **offsets, softcap=softcap), inputs)
 
 
+@pytest.mark.parametrize("rows", [0, -1, True, 2.5])
+def test_host_refuses_the_same_chunk_sizes(host, rows):
+    inputs, offsets = packed_case(CPU, 1, False)
+    for function in (host.attention.torch_varlen_attention_with_sink, adapter.varlen_attention_with_sink):
+        with pytest.raises(ValueError, match="query_chunk_size must be a positive integer"):
+            function(**inputs, **offsets, query_chunk_size=rows)
+
+
 @on_each_device
 def test_host_swiglu7(host, site):
     width = sized(site, 24, 8192)
@@ -130,23 +146,10 @@ def test_host_swiglu7(host, site):
 
 
 def test_host_model(host, monkeypatch):
-    """A dense layer and an expert layer, on two sequences that mix video, audio and text."""
-    configs = host.configuration_magi2
-    experts = configs.Magi2MoEConfig(2, 4, 2, 16, 16, 16, layers=(1,))
-    config = configs.Magi2PreviewConfig(
-        num_layers=2, hidden_size=64, head_dim=16, num_query_groups=2, video_in_channels=8, audio_in_channels=8,
-        text_in_channels=8, multimodal_layers=(0,), params_dtype=torch.float32, moe=experts,
-    )  # fmt: skip
-    model = host.modeling_magi2.Magi2PreviewTransformer(config)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    offsets = CPU.ints([0, 13, 40])
-    coordinates = torch.cat([torch.randint(4, (40, 3)), torch.full((40, 6), 4)], 1).float()
-    inputs = (torch.randn(40, 8), coordinates, torch.randint(3, (40,)), host.attention.VarlenHandler(offsets, offsets))
-
+    model, inputs = small_magi2()
     with torch.no_grad():
         stock = {"output": model(*inputs)}
-        run_documented("vllm_omni")
+        run_documented("vllm_omni.install")
         monkeypatch.delattr(host.attention, "torch_varlen_attention_with_sink")
         monkeypatch.delattr(host.layers, "_swiglu7_op")
         assert_all_accurate({"output": model(*inputs)}, stock, stock, torch.float32)

@@ -116,12 +116,17 @@ def test_the_chunk_is_the_argument_or_else_the_recipes(setting, given, expected,
         ({"k": torch.ones(2, 40, 8)}, r"k must have shape \[1, keys"),
         ({"weights": torch.ones(40, 16)}, r"weights must have shape \[1, 40, 16\]"),
         ({"index_topk": 0}, "index_topk must be a positive int"),
-        ({"query_chunk_size": 0}, "query_chunk_size must be a positive int"),
     ],
 )
 def test_wrong_arguments_are_named(change, message):
     with pytest.raises(ValueError, match=message):
         adapter.dsa_topk_indices(**selection(CPU) | change)
+
+
+@pytest.mark.parametrize("rows", [0, -1, True, False, 2.5, 2.0, "2"])
+def test_a_wrong_chunk_size_gets_the_hosts_error(rows):
+    with pytest.raises(ValueError, match=f"query_chunk_size must be a positive integer, got {rows!r}"):
+        adapter.dsa_topk_indices(**selection(CPU), query_chunk_size=rows)
 
 
 @on_each_device
@@ -193,6 +198,34 @@ def test_host_context_traces_as_one_graph(host, site, monkeypatch):
     assert_identical(compiled(**call), layer(**call))
 
 
+@pytest.mark.parametrize("backend", ["tilelang", "cudnn_dsa"])
+def test_host_kernels_stay_for_what_longspan_cannot_run(host, backend, monkeypatch):
+    """Layers are built on the meta device, as the trainer builds them. The host's kernels show by their refusals."""
+    for runtime in ("tilelang", "cudnn_dsa"):
+        monkeypatch.setattr(f"{host.Config.__module__}.ensure_{runtime}_runtime_available", lambda: None)
+    monkeypatch.setattr(host.Config, "build", host.Config.build)
+    adapter.install()
+    config = host.Config(
+        num_attention_heads=2, head_dim=4, q_lora_rank=8, kv_lora_rank=4, qk_nope_head_dim=4, qk_rope_head_dim=4,
+        v_head_dim=4, index_n_heads=16, index_head_dim=8, index_topk=8, sparse_mla_backend=backend,
+    )  # fmt: skip
+    with torch.device("meta"):
+        layer = config.build(hidden_size=8)
+
+    def select(place):
+        q, k, weights, context, *_ = selection(CPU).values()
+        return layer.indexer.dsa_topk_indices_func(place(q), k, weights, context, index_head_dim=8, index_topk=8)
+
+    def attend(place):
+        ids = torch.zeros(3, 1, 2, dtype=torch.int32)
+        return layer.sparse_mla_func(place(torch.ones(3, 2, 8)), torch.ones(3, 1, 8), ids, 1.0, value_dim=4).raw_output
+
+    assert (select(torch.clone).shape, attend(torch.clone).shape) == ((40, 1, 8), (3, 2, 4))
+    for function in (select, attend):
+        with pytest.raises(RuntimeError, match=r"(TileLang|cuDNN) .* requires"):
+            function(lambda x: x.to("meta", torch.float64))
+
+
 @on_each_device
 def test_host_layers(host, site):
     """Two attention layers, of which the second reuses the first's ids."""
@@ -222,7 +255,7 @@ def test_host_layers(host, site):
         gradients = {name: p.grad for name, p in layers.named_parameters() if p.requires_grad}
         return second | gradients | {"gradient of x": x.grad}
 
-    patched = run_documented("xtuner", model=copy.deepcopy(stock))["model"]
+    patched = run_documented("xtuner.patch", model=copy.deepcopy(stock))["model"]
     assert {layer.sparse_mla_func for layer in patched} == {adapter.sparse_mla}
     assert patched[0].indexer.dsa_topk_indices_func is adapter.dsa_topk_indices
     actual, plain, exact = run(patched, dtype), run(copy.deepcopy(stock), dtype), run(stock, torch.float32)
