@@ -91,7 +91,7 @@ def test_rows_that_take_no_part_affect_nothing(site, deterministic):
     upstream, run = upstream_for(site, inputs), attend(site, ids, deterministic=deterministic)
     expected = results_and_gradients(run, inputs, upstream)
     inputs["kv"][[0, -1]] = inputs["q"][1] = upstream[0][1] = torch.nan
-    inputs["kv"][4] = torch.tensor(1e30)  # infinite in float16
+    inputs["kv"][4] = torch.tensor(1e30).to(inputs["kv"].dtype)  # infinite in float16
     assert_identical(results_and_gradients(run, inputs, upstream), expected)
 
 

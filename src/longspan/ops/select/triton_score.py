@@ -171,7 +171,7 @@ def _decode_kernel(
     low, high, wanted = _panel_range((starts, ends, range_strides, keys, topk, score_all), row, panel_start, panel)
     if not wanted:
         return
-    grouped = needs_groups(low, high, LIST)
+    groups = tl.where(needs_groups(low, high, LIST), panel, 0)  # a bound on the maxima to store: all, or none
 
     row_words = workspace + local.to(tl.int64) * row_step * WORDS
     head = tl.arange(0, HEAD_TILE)
@@ -191,7 +191,7 @@ def _decode_kernel(
         scores = _ranked(scores, column, low, high)
         tl.store(row_words + column, scores)
         group = tile * (KEYS // GROUP) + tl.arange(0, KEYS // GROUP)
-        tl.store(row_words + panel + group, tl.max(scores.reshape(KEYS // GROUP, GROUP), 1), grouped)
+        tl.store(row_words + panel + group, tl.max(scores.reshape(KEYS // GROUP, GROUP), 1), group < groups)
 
 
 def _is_aligned(tensor: Tensor) -> bool:
