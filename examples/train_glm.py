@@ -25,7 +25,7 @@ from longspan.integrations.recipe import query_chunk_size
 
 # All other sizes are GLM-5.2's own: hidden 6,144, 64 heads on a latent of 512 + 64, a 32 x 128 indexer, top 2,048.
 REDUCED = {
-    "vocab_size": 256, "num_hidden_layers": 4, "indexer_types": ["full", "full", "shared", "full"],
+    "num_hidden_layers": 4, "indexer_types": ["full", "full", "shared", "full"],
     "first_k_dense_replace": 1, "n_routed_experts": 8, "num_experts_per_tok": 2, "use_cache": False,
 }  # fmt: skip
 TINY = {
@@ -35,12 +35,12 @@ TINY = {
 }  # fmt: skip
 
 
-def reduced_glm(device: str) -> Any:
+def reduced_glm(device: str, vocabulary: int = 256) -> Any:
     """With random weights, the same on every call, and activation checkpointing on."""
     torch.manual_seed(0)
     sizes, dtype = (REDUCED | TINY, torch.float32) if device == "cpu" else (REDUCED, torch.bfloat16)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(GlmMoeDsaConfig(**sizes), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(GlmMoeDsaConfig(vocab_size=vocabulary, **sizes), dtype=dtype)
     model.activation_checkpointing_enable()
     return model
 

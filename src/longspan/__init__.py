@@ -1,7 +1,7 @@
 """Exact GPU operators for long-context models, with no queries x keys buffer."""
 
 from longspan import nn, parallel
-from longspan.integrations.transformers import patch
+from longspan.integrations.transformers import patch, register
 from longspan.ops.attention.api import RangePlan, attention, plan_ranges, range_attention
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.quantize.api import quantize_fp8
@@ -20,6 +20,7 @@ __all__ = [
     "plan_ranges",
     "quantize_fp8",
     "range_attention",
+    "register",
     "select_topk",
     "sparse_mla",
     "swiglu",

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import create_compression_mask
 
-from longspan.integrations.transformers import inputs
+from longspan.integrations.transformers import dsa_loss, inputs
+from longspan.integrations.transformers.documents import document_offsets
 from longspan.ops.select.api import causal_ranges
 
 LAYER_TYPE = "indexed_attention"
@@ -40,7 +41,7 @@ def make_layout(counts: Tensor, length: int, documents: Tensor | None) -> Layout
 
 
 def read_call(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Put a `Layout` where the layers expect their mask."""
+    """Put a `Layout` where the layers expect their mask, and ask them for their indexer losses if those are needed."""
     given = inputs.checked_arguments(base.config, args, kwargs)
     tokens, mask, cache = inputs.tokens_of(given), given.get("attention_mask"), inputs.cache_of(given)
     if cache is not None and not cache.layers:
@@ -51,5 +52,7 @@ def read_call(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         counts = mask.get(LAYER_TYPE) if isinstance(mask, dict) else mask
         if not isinstance(counts, Tensor) or counts.dim() != 2:
             raise inputs.unsupported_mask(counts)
-    layout = make_layout(counts, tokens.shape[1], inputs.document_offsets(given))
-    return (), given | {"attention_mask": {LAYER_TYPE: layout}}
+    layout = make_layout(counts, tokens.shape[1], document_offsets(given, split_at_jumps=False))
+    starts, ends = (x.view(tokens.shape[:2]) for x in (layout.starts, layout.ends))
+    losses = dsa_loss.prepare(base, given.get("indexer_losses"), starts, ends > starts, given.get("num_items_in_batch"))
+    return (), given | {"attention_mask": {LAYER_TYPE: layout}, "indexer_losses": losses}

@@ -1,24 +1,132 @@
-"""Carrying each layer's indexer loss out to the model's loss."""
+"""Weighing each layer's indexer loss, and carrying it to whichever backward pass follows."""
 
-import dataclasses
-import functools
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from longspan.integrations.transformers.surgery import forward_name
+from longspan.integrations.transformers.inputs import uses_float16
 
-CAUSAL_LM_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "labels")
-IGNORED_LABEL = -100
+_ADVICE = "pass labels and use the output's loss, or add indexer_loss_weight * output.aux_loss to yours"
 
 
 class Losses:
-    """One call's indexer losses. A `device_map` or FSDP would hand a module its own copy of a bare list."""
+    """One call's indexer losses. A `device_map` or FSDP would hand a module its own copy of a container."""
 
-    def __init__(self) -> None:
-        self.each: list[Tensor] = []
+    shares: Tensor  # [tokens]: each one's weight in the loss
+
+    def __init__(self, counted: Tensor | None = None, items: Tensor | float | None = None) -> None:
+        self.counted = counted  # [batch, length]: the tokens that the language loss counts, if known
+        self.items = items  # how many it counts in the whole step, if known
+        self.in_loss = counted is not None  # whether the model adds it to its own loss
+        self.weight = 0.0
+        self.step: Step | None = None
+        self.by_layer: dict[int, Tensor] = {}
+
+    def total(self, device: torch.device) -> Tensor:
+        return torch.stack([loss.to(device) for loss in self.by_layer.values()]).sum()
+
+
+@dataclass
+class Step:
+    """What a Trainer knows of the micro-batch that it is running."""
+
+    counted: Tensor | None
+    items: Tensor | float | None
+    share: float  # the factor that it gives a loss, for accumulation and for its ranks
+    loss_scale: float | None  # its gradient scaler's
+    calls: list[Losses] = field(default_factory=list)
+
+
+def prepare(base: Any, losses: Losses | None, starts: Tensor, real: Tensor, items: Any) -> Losses | None:
+    """The call's `Losses`, if it has any. `starts` and `real` are `[batch, length]`: each token's range."""
+    training = base.training and torch.is_grad_enabled()
+    if not base.indexer_loss_weight or not (training or (losses is not None and losses.counted is not None)):
+        return None
+    losses = losses or Losses(None, items)
+    losses.weight = base.indexer_loss_weight
+    if training:
+        _check_trainable(base)
+        if (step := base.trainer_step) is not None:
+            losses.step = step
+            step.calls.append(losses)
+            if step.items is not None:
+                losses.counted, losses.items = step.counted, step.items
+    losses.shares = _shares(losses, starts, real).flatten()
+    return losses
+
+
+def _check_trainable(base: Any) -> None:
+    trained = [name for name, parameter in base.named_parameters() if parameter.requires_grad]
+    if trained and not any(".indexer." in name for name in trained):
+        raise ValueError(
+            "indexer_loss_weight is positive, but every indexer is frozen. Unfreeze them, give their wq_b, wk and "
+            "weights_proj an adapter, or patch with indexer_loss_weight=0"
+        )
+
+
+def _shares(losses: Losses, starts: Tensor, real: Tensor) -> Tensor:
+    """A document's mean loss weighs what its language loss weighs. So no cut into micro-batches changes the sum."""
+
+    def in_document(flags: Tensor) -> Tensor:
+        first = starts.flatten() - starts[:, :1].expand_as(starts).flatten()  # within its row
+        place = first.clamp(0, real.shape[1] - 1).view_as(real).long()
+        return torch.zeros_like(place).scatter_add(1, place, (flags & real).long()).gather(1, place)
+
+    if losses.counted is None and losses.step is None:
+        return real / _count(losses.items, real)
+    mean = real / in_document(real).clamp(min=1)
+    if losses.counted is None:  # trainers that count no tokens weigh sequences alike
+        return mean / mean.sum().clamp(min=1)
+    counted = losses.counted.to(real.device)
+    if counted.dim() != 2 or counted.shape[0] != real.shape[0]:
+        raise ValueError(f"the indexer loss needs labels of shape {list(real.shape)}, got {list(counted.shape)}")
+    counted = pad(counted, (real.shape[1] - counted.shape[1], 0))  # an adapter may put tokens of its own in front
+    return mean * in_document(counted) / _count(losses.items, counted)
+
+
+def _count(items: Tensor | float | None, flags: Tensor) -> Tensor:
+    count = flags.sum() if items is None else torch.as_tensor(items, device=flags.device).reshape(())
+    return count.where(count > 0, 1)
+
+
+class _Carry(torch.autograd.Function):
+    """Ties a layer's loss to its output. If a backward pass reaches the output but not the loss, it adds the loss."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, loss: Tensor, losses: Losses, indexer: nn.Module) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.indexer, ctx.float16, ctx.device = indexer, uses_float16(hidden), loss.device
+        ctx.weight, ctx.normalised = losses.weight, losses.items is not None
+        ctx.factors = None if losses.step is None else (losses.step.share, losses.step.loss_scale)
+        return hidden.detach(), loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_hidden: Tensor | None, grad_loss: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_loss is None and grad_hidden is not None:
+            share, loss_scale = ctx.factors or (1.0, None)
+            if ctx.float16 and loss_scale is None:
+                raise ValueError(f"the indexer loss cannot see the loss scale of this float16 step; {_ADVICE}")
+            if ctx.factors is None and not ctx.normalised and _has_gradients(ctx.indexer):
+                raise ValueError(
+                    "gradients are being accumulated, and the indexer loss cannot see this batch's share of the step. "
+                    f"Pass the step's token count as num_items_in_batch; or {_ADVICE}"
+                )
+            grad_loss = torch.full((), ctx.weight * share * (loss_scale or 1.0), device=ctx.device)
+        return grad_hidden, grad_loss, None, None
+
+
+def _has_gradients(module: nn.Module) -> bool:
+    gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
+    return any((x.to_local() if hasattr(x, "to_local") else x).any() for x in gradients)
+
+
+class TokenLosses:
+    """Where an attention layer leaves its loss, `[batch, length]`."""
+
+    value: Tensor
 
 
 class LossLayer(nn.Module):
@@ -29,56 +137,26 @@ class LossLayer(nn.Module):
     """
 
     def __call__(self, *args: Any, indexer_losses: Losses | None = None, **kwargs: Any) -> Any:
-        if indexer_losses is None or self.get_submodule("self_attn").indexer is None:
+        attention: Any = self.get_submodule("self_attn")
+        if indexer_losses is None or attention.indexer is None:
             return super().__call__(*args, **kwargs)
-        *results, loss = super().__call__(*args, with_indexer_loss=True, **kwargs)
-        indexer_losses.each.append(loss)
-        return tuple(results) if len(results) > 1 else results[0]
+        hidden, *others, by_token = super().__call__(*args, with_indexer_loss=True, **kwargs)
+        loss = (by_token.flatten() * indexer_losses.shares.to(by_token.device)).sum()
+        if not torch.compiler.is_compiling():
+            hidden, loss = _Carry.apply(hidden, loss, indexer_losses, attention.indexer)
+        elif not indexer_losses.in_loss:
+            hidden, loss = _carry_outside_the_graph(hidden, loss, indexer_losses, attention.indexer)
+        indexer_losses.by_layer.setdefault(attention.layer_idx, loss)  # an outer checkpoint comes here twice
+        return (hidden, *others) if others else hidden
 
     def forward(self, *args: Any, with_indexer_loss: bool = False, **kwargs: Any) -> Any:
         if not with_indexer_loss:
             return super().forward(*args, **kwargs)
-        losses = Losses()
-        results = super().forward(*args, indexer_losses=losses, **kwargs)
-        return *(results if isinstance(results, tuple) else (results,)), *losses.each
+        results = super().forward(*args, token_losses=(losses := TokenLosses()), **kwargs)
+        return *(results if isinstance(results, tuple) else (results,)), losses.value
 
 
-def set_weight(model: Any, weight: float) -> None:
-    # A wrapper and not a hook, since older PEFT calls `forward` itself. `generate` and Trainer read its signature.
-    if weight and not hasattr(model, "indexer_loss_weight"):
-        name = forward_name(model)
-        forward = getattr(model, name)
-        setattr(model, name, functools.update_wrapper(functools.partial(_forward, model, forward), forward))
-    if weight or hasattr(model, "indexer_loss_weight"):
-        model.indexer_loss_weight = weight
-
-
-def _forward(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip(CAUSAL_LM_POSITIONAL, args, strict=False)) | kwargs
-    labels, mask = given.get("labels"), given.get("attention_mask")
-    if labels is None and model.indexer_loss_weight and model.training and torch.is_grad_enabled():
-        raise ValueError(
-            "the indexer loss needs labels to reach the model; Trainer's label smoothing and compute_loss_func "
-            "keep them back. To train without it, patch with indexer_loss_weight=0"
-        )
-    if labels is None or not model.indexer_loss_weight:
-        return forward(*args, **kwargs)
-
-    losses = Losses()
-    output = forward(*args, indexer_losses=losses, **kwargs)
-    device = output[0].device
-    real_tokens = (
-        labels.numel() if mask is None else mask[:, -labels.shape[1] :].count_nonzero().clamp(min=1).to(device)
-    )
-    loss = sum(each.to(device) for each in losses.each) / real_tokens
-    if (items := given.get("num_items_in_batch")) is not None:  # this batch's share of an accumulated step
-        targets = labels[:, 1:] if given.get("shift_labels") is None else given["shift_labels"]
-        loss = loss * ((targets != IGNORED_LABEL).sum() / items).to(device)
-    total = output[0] + model.indexer_loss_weight * loss
-    if isinstance(output, tuple):
-        return total, *output[1:]
-    if model.training:
-        return dataclasses.replace(output, loss=total, aux_loss=loss)
-    output = dataclasses.replace(output, loss=total)
-    object.__setattr__(output, "aux_loss", loss)  # not an item too, which Trainer would take for a prediction
-    return output
+@torch.compiler.disable(reason="the indexer loss needs labels to reach the model's own loss inside one graph")
+def _carry_outside_the_graph(*args: Any) -> tuple[Tensor, Tensor]:
+    """Inside a graph, a missing gradient would arrive as zero."""
+    return _Carry.apply(*args)

@@ -1,17 +1,19 @@
-"""A base model's call, read once: options that longspan cannot honour, and the packed documents."""
+"""A base model's call, read once: its arguments, and the options that longspan cannot honour."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from longspan.core.offsets import check_offsets, ordered_bounds
+from longspan.integrations.transformers import plans
 
 POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
 
 
 def checked_arguments(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """All of the call's arguments, by name."""
+    plans.check_no_context_parallelism()
     given = dict(zip(POSITIONAL[: len(args)], args, strict=True)) | kwargs
     if given.get("output_attentions", config.output_attentions):
         raise ValueError("output_attentions is not supported: longspan never forms the queries x keys weights")
@@ -33,6 +35,8 @@ def _check_mask(mask: Tensor, tokens: Tensor, cache: Any) -> None:
 
 
 def unsupported_mask(mask: object) -> ValueError:
+    if mask is None:  # accelerate's hooks take it away on the way to the layer
+        return ValueError(f"a hook has removed an attention layer's mask; {plans.CONTEXT_PARALLELISM}")
     found = f"a {mask.dim()}D mask of shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
     return ValueError(
         f"attention_mask must be a 2D padding mask [batch, tokens], got {found}; "
@@ -63,33 +67,23 @@ def cache_of(given: dict[str, Any]) -> Any:
     return given.get("past_key_values") if given.get("cache") is None else given["cache"]
 
 
-def document_offsets(given: dict[str, Any]) -> Tensor | None:
-    """Where documents begin and end among the `batch * length` tokens. None if each row is one."""
-    tokens, mask, cache = tokens_of(given), given.get("attention_mask"), cache_of(given)
-    (batch, length), device = tokens.shape[:2], tokens.device
-    if (offsets := given.get("cu_seq_lens_q")) is not None:
-        check_offsets("cu_seq_lens_q", offsets, device)
-        starts = ordered_bounds(offsets, batch * length, "cu_seq_lens_q", device)
-    elif given.get("position_ids") is None or length == 1 or not isinstance(mask, Tensor | None):
-        return None  # the last is a mask that `generate` has prepared
-    else:
-        starts = _restarts(given["position_ids"].to(device).expand(batch, length), mask, cache)
-
-    if cache is not None and (cache.is_compileable or cache.get_seq_length() > 0):
-        inside_rows = (starts % length).nonzero().shape[0]
-        torch._check_value(inside_rows == 0, lambda: "packed documents cannot continue a cache or go into a static one")
-        return None
-    return torch.cat([torch.arange(batch + 1, device=device) * length, starts]).sort().values
+def next_tokens(given: Mapping[str, Any]) -> Tensor:
+    """Each position's target, from a call's `labels` or `shift_labels`."""
+    if given.get("shift_labels") is not None:
+        return given["shift_labels"]
+    return torch.nn.functional.pad(given["labels"][..., 1:], (0, 1), value=given.get("ignore_index", -100))
 
 
-def _restarts(positions: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
-    """The flat places of the tokens that begin a document inside a row. Their count waits for the GPU."""
-    if mask is None:  # as in transformers, a jump forward begins one too, unless a cache is given
-        begins = positions.diff() != 1 if cache is None else positions.diff() < 1
-    else:  # positions may jump over padding, and mean nothing on it
-        places = torch.arange(positions.shape[1], device=positions.device)
-        slots = places if cache is None else places + cache.get_seq_length()  # a static cache's mask may go on
-        real = mask.to(positions.device, torch.bool)[:, slots.clamp(max=mask.shape[1] - 1)]
-        previous = torch.where(real, places, -1).cummax(1).values[:, :-1]
-        begins = real[:, 1:] & (previous >= 0) & (positions[:, 1:] <= positions.gather(1, previous.clamp(min=0)))
-    return torch.nn.functional.pad(begins, (1, 0)).flatten().nonzero()[:, 0]
+def can_read(x: Tensor) -> bool:
+    """Whether Python may look at a tensor's values now."""
+    return not (torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take `x`."""
+    lowered = not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
+
+
+def uses_float16(x: Tensor) -> bool:
+    return matmul_dtype(x) == torch.float16

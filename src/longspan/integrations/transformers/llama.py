@@ -1,6 +1,5 @@
 """Llama-style models and Gemma 2, through transformers' attention and mask interfaces."""
 
-import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +8,9 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from longspan.integrations.transformers import inputs
+from longspan.integrations.transformers.documents import document_offsets
 from longspan.integrations.transformers.surgery import run_first
-from longspan.ops.attention.api import attention
+from longspan.ops.attention.api import attention, plan_ranges, range_attention
 
 NAME = "longspan"
 
@@ -39,6 +39,7 @@ class Layout(NamedTuple):
     key_spans: Tensor | None = None  # the part of each row's cache in use, where that has no gaps
     queries: Packing | None = None  # otherwise, with padding
     keys: Packing | None = None
+    gaps: tuple[Tensor, Tensor] | None = None  # the queries whose window has padding inside, and its first slot
 
     @property
     def ndim(self) -> int:
@@ -69,11 +70,33 @@ def make_layout(
     starts = stops - real.sum(1, keepdim=True)
     # Only left padding lets a cache be read in place. Finding that out waits for the GPU, so a graph cannot.
     if attention_mask is None or (
-        kv_length > q_length and not torch.compiler.is_compiling() and torch.equal(real, written & (slots >= starts))
+        kv_length > q_length and inputs.can_read(real) and torch.equal(real, written & (slots >= starts))
     ):
         return layout._replace(key_spans=torch.cat([starts, stops], 1))
     queries = real.gather(1, slots[:, :q_length] + (end - q_length))
-    return layout._replace(queries=Packing.of(queries), keys=Packing.of(real))
+    layout = layout._replace(queries=Packing.of(queries), keys=Packing.of(real))
+    return (
+        layout
+        if local_size is None
+        else _with_gaps(layout, queries, slots[:, :q_length] + (end - q_length), local_size)
+    )
+
+
+def _with_gaps(layout: Layout, real_queries: Tensor, own_slots: Tensor, size: int) -> Layout:
+    """A window spans slots, padding included. Once that is cut out, `size` tokens would reach too far back."""
+    assert layout.keys is not None
+    counts, row_starts = (
+        layout.keys.counts,
+        torch.arange(len(own_slots), device=own_slots.device)[:, None] * layout.slots,
+    )
+    first = row_starts + (own_slots - size + 1).clamp(min=0)
+    short = counts[row_starts + own_slots + 1] - counts[first] < size
+    affected = (real_queries & short & (counts[first] > counts[row_starts])).flatten()
+    if not inputs.can_read(affected):
+        torch._assert_async(~affected.any(), "in a graph, a sliding window cannot have padding inside it")
+        return layout
+    rows = affected.nonzero()[:, 0]
+    return layout._replace(gaps=(rows, first.flatten()[rows])) if len(rows) else layout
 
 
 def attend(
@@ -83,7 +106,7 @@ def attend(
 ) -> tuple[Tensor, None]:  # fmt: skip
     """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`, as transformers has them."""
     if "documents" not in kwargs:
-        raise ValueError("this model's config asks for longspan's attention; call longspan.patch on the model too")
+        raise ValueError("longspan's attention runs only inside a call of a patched model; call longspan.patch on it")
     if not isinstance(layout := attention_mask, Layout):
         raise inputs.unsupported_mask(attention_mask)
     if not module.is_causal:
@@ -91,7 +114,7 @@ def attend(
     inputs.check_dropout(dropout)
     inputs.check_slots(key.shape[2], layout.slots)
 
-    q, k, v = (_autocast(x).transpose(1, 2) for x in (query, key, value))
+    q, k, v = (x.to(inputs.matmul_dtype(x)).transpose(1, 2) for x in (query, key, value))  # RoPE may leave float32
     (batch, length), q = q.shape[:2], q.flatten(0, 1)
     offsets = layout.rows if kwargs["documents"] is None else kwargs["documents"]
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink": s_aux, "window": layout.window}
@@ -107,27 +130,34 @@ def attend(
             q.index_select(0, layout.queries.order), k, v,
             cu_seqlens_q=layout.queries.counts[offsets], cu_seqlens_k=key_offsets, causal=True, **options,
         ).index_select(0, layout.queries.places)  # fmt: skip
+        if layout.gaps is not None:
+            out = out.index_copy(0, layout.gaps[0], _across_gaps(q, k, v, layout, offsets, key_offsets, options))
     return out.unflatten(0, (batch, length)), None
 
 
-def _autocast(x: Tensor) -> Tensor:
-    """As a matmul would take it: under autocast, RoPE leaves queries and keys in float32."""
-    lowered = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype(x.device.type)) if lowered else x
+def _across_gaps(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, offsets: Tensor, key_offsets: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """The output of `layout.gaps`' queries, each on its own range of the real keys."""
+    assert layout.gaps is not None and layout.queries is not None and layout.keys is not None
+    (rows, first_slots), real_before = layout.gaps, layout.queries.counts
+    following = torch.searchsorted(offsets, rows, right=True)  # the sequence after each query's own
+    ends = key_offsets[following] - (real_before[offsets[following]] - real_before[rows + 1])
+    starts = torch.maximum(layout.keys.counts[first_slots], key_offsets[following - 1])
+    each = torch.arange(len(rows), device=rows.device)
+    plan = plan_ranges(torch.stack([each, each + 1], 1), torch.stack([starts, ends], 1), len(rows), len(k))
+    return range_attention(q[rows], k, v, plan, **{name: x for name, x in options.items() if name != "window"})
 
 
-def _read_call(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _read_call(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     given = inputs.checked_arguments(base.config, args, kwargs)
-    return args, kwargs | {"documents": inputs.document_offsets(given)}
+    makes_cache = base.config.use_cache if given.get("use_cache") is None else given["use_cache"]
+    makes_cache = makes_cache and not (base.gradient_checkpointing and base.training and torch.is_grad_enabled())
+    bare = given.get("attention_mask") is None and inputs.cache_of(given) is None and not makes_cache
+    return args, kwargs | {"documents": document_offsets(given, split_at_jumps=bare)}
 
 
 def install(model: Any) -> None:
-    if model.config._attn_implementation != NAME:
-        shared, own = model.config, copy.deepcopy(model.config)  # other models may hold the same object
-        for module in model.modules():
-            if vars(module).get("config") is shared:
-                module.config = own
-        model.set_attn_implementation(NAME)
     run_first(model.base_model, _read_call)
 
 

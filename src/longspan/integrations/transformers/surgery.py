@@ -12,12 +12,16 @@ def replace_classes(model: nn.Module, *replacements: type[nn.Module]) -> None:
     for replacement in replacements:
         stock = replacement.__bases__[-1]
         for name, module in model.named_modules():
-            if type(module) is stock:
+            if not isinstance(module, stock) or isinstance(module, replacement):
+                continue
+            own, (*mixins, last) = type(module), type(module).__bases__
+            if own is stock:
                 changes.append((module, replacement))
-            elif isinstance(module, stock) and not isinstance(module, replacement):
-                raise ValueError(
-                    f"{name} must be a plain {stock.__name__}, got {type(module).__name__}; patch before sharding"
-                )
+            elif last is stock and [mixin.__name__ for mixin in mixins] == ["FSDPModule"]:  # made by `fully_shard`
+                members = {key: value for key, value in vars(own).items() if key != "forward"}
+                changes.append((module, type(own.__name__, (*mixins, replacement), members)))
+            else:
+                raise ValueError(f"{name} must be a plain {stock.__name__}, got {own.__name__}")
     for module, replacement in changes:
         name = forward_name(module)
         if vars(module).get(name) == type(module).forward.__get__(module):
@@ -34,3 +38,9 @@ def run_first(module: nn.Module, hook: Callable[..., Any]) -> None:
     """`hook(module, args, kwargs)` rewrites each call's arguments. It is added once."""
     if hook not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def run_last(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """`hook(module, args, output)` follows each call. It is added once."""
+    if hook not in module._forward_hooks.values():
+        module.register_forward_hook(hook)

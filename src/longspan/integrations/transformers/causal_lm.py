@@ -1,0 +1,61 @@
+"""A causal language model's call, for the options that change its `loss`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from longspan.integrations.transformers import fused_loss
+from longspan.integrations.transformers.dsa_loss import Losses
+from longspan.integrations.transformers.inputs import next_tokens
+from longspan.integrations.transformers.surgery import forward_name
+
+LABELS = 5  # their place among the positional arguments
+
+
+def set_options(model: Any, indexer_loss_weight: float, fused: bool) -> None:
+    if not hasattr(model, "indexer_loss_weight"):
+        if not (indexer_loss_weight or fused):
+            return
+        # A wrapper and not a hook, since older PEFT calls `forward` itself. `generate` and Trainer read its signature.
+        name = forward_name(model)
+        forward = getattr(model, name)
+        setattr(model, name, functools.update_wrapper(functools.partial(_forward, model, forward), forward))
+    model.indexer_loss_weight, model.fused_loss = indexer_loss_weight, fused
+
+
+def _forward(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("fused_lm_head"):  # TRL's own head, which calls the base model and computes the loss itself
+        return forward(*args, **kwargs)
+    if len(args) > LABELS:
+        names = list(inspect.signature(type(model).forward).parameters)[1 + LABELS :]
+        args, kwargs = args[:LABELS], kwargs | dict(zip(names, args[LABELS:], strict=False))
+    labelled = kwargs.get("labels") is not None
+    if not labelled and not (model.indexer_loss_weight and model.training):
+        return forward(*args, **kwargs)
+    if labelled and hasattr(model, "_pp_stage") and (model.fused_loss or model.indexer_loss_weight):
+        raise ValueError("fused_loss and the indexer loss do not work under pipeline parallelism, which has no loss")
+
+    as_tuple = not (model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"])
+    kwargs["return_dict"] = True
+    if model.indexer_loss_weight:
+        counted = next_tokens(kwargs) != kwargs.get("ignore_index", -100) if labelled else None
+        losses = kwargs["indexer_losses"] = Losses(counted, kwargs.get("num_items_in_batch"))
+    if labelled and model.fused_loss:
+        output = fused_loss.call(model, forward, args, kwargs)
+    else:
+        output = forward(*args, **kwargs)
+    if model.indexer_loss_weight and losses.by_layer:
+        output = _with_indexer_loss(model, output, losses.total(output[0].device), as_item=labelled and not as_tuple)
+    return output.to_tuple() if as_tuple else output
+
+
+def _with_indexer_loss(model: Any, output: Any, loss: Any, as_item: bool) -> Any:
+    if output.loss is not None:
+        output = dataclasses.replace(output, loss=output.loss + model.indexer_loss_weight * loss)
+    if as_item and model.training:
+        return dataclasses.replace(output, aux_loss=loss)
+    # As an item it would come before the logits, and Trainer would take it for a prediction.
+    object.__setattr__(output, "aux_loss", loss)
+    return output

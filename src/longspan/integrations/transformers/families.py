@@ -1,0 +1,87 @@
+"""The model families that `patch` takes. The tests draw their models from this table too."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+NEWEST_TESTED = (5, 27)  # release of transformers
+
+
+def _unchanged(config: Any, logits: Tensor) -> Tensor:
+    return logits
+
+
+def _capped(config: Any, logits: Tensor) -> Tensor:
+    cap = config.final_logit_softcapping
+    return logits if cap is None else (logits / cap).tanh() * cap
+
+
+@dataclass(frozen=True)
+class Family:
+    tiny: Mapping[str, Any] = field(default_factory=dict)  # settings, over `TINY`, that use what is special to it
+    module: str = "llama"  # the file whose `install` patches it
+    sparse: bool = False  # whether it has indexers
+    oldest: tuple[int, int] = (5, 16)  # release of transformers
+    final_logits: Callable[[Any, Tensor], Tensor] = _unchanged  # what the model does after its head
+
+
+TINY = {
+    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 4096,
+    "pad_token_id": None, "bos_token_id": None, "eos_token_id": None, "initializer_range": 0.2,
+}  # fmt: skip
+# torch.topk settles ties arbitrarily. With 16 index heads and no zero embedding, scores hardly ever tie.
+_SPARSE = {
+    "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8,
+    "v_head_dim": 20, "index_topk": 8, "index_n_heads": 16, "index_head_dim": 16, "first_k_dense_replace": 1,
+    "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16,
+}  # fmt: skip
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOW: dict[str, Any] = {"sliding_window": 6}
+_QWEN_WINDOW = _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+_FINAL_CAP = {"final_logit_softcapping": 2.0}
+
+FAMILIES = {
+    "glm_moe_dsa": Family(
+        _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+        "glm_moe_dsa",
+        sparse=True,
+        oldest=(5, 26),
+    ),
+    "deepseek_v32": Family(
+        _SPARSE | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+        "deepseek_v32",
+        sparse=True,
+        oldest=(5, 26),
+    ),
+    "gpt_oss": Family(
+        _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
+        "gpt_oss",
+    ),
+    "llama": Family(),
+    "mistral": Family(_WINDOW),
+    "mixtral": Family(_WINDOW),
+    "qwen2": Family(_QWEN_WINDOW),
+    "qwen2_moe": Family(_EXPERTS | _QWEN_WINDOW | {"shared_expert_intermediate_size": 16}),
+    "qwen3": Family(_QWEN_WINDOW),
+    "qwen3_moe": Family(_EXPERTS),
+    "gemma": Family(),
+    "gemma2": Family(
+        _WINDOW | _FINAL_CAP | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}, final_logits=_capped
+    ),
+    "gemma3_text": Family(
+        _WINDOW | _FINAL_CAP | {"layer_types": ["sliding_attention", "full_attention"]}, final_logits=_capped
+    ),
+    "phi3": Family(_WINDOW),
+    "olmo2": Family(),
+    "granite": Family(
+        {"attention_multiplier": 0.4, "logits_scaling": 3.0},
+        final_logits=lambda config, logits: logits / config.logits_scaling,
+    ),
+    "smollm3": Family(),
+    "glm4": Family(),
+    "cohere": Family(final_logits=lambda config, logits: logits * config.logit_scale),
+}

@@ -1,0 +1,44 @@
+"""What a patched model must know of the parallel plan that it runs under."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CONTEXT_PARALLELISM = (
+    "context parallelism through torch's context_parallel or accelerate is not supported: it exchanges keys "
+    "inside scaled_dot_product_attention, which a patched model does not call"
+)
+
+
+def check_no_context_parallelism() -> None:
+    """`context_parallel` puts a function of its own in the place of SDPA."""
+    if str(torch.nn.functional.scaled_dot_product_attention.__module__).startswith("torch.distributed"):
+        raise ValueError(CONTEXT_PARALLELISM)
+
+
+def head_mesh(projection: nn.Module) -> Any:
+    """The ranks among which tensor parallelism has divided a projection's heads."""
+    for parameter in projection.parameters():
+        if (mesh := getattr(parameter, "device_mesh", None)) is not None:
+            return mesh if mesh.ndim == 1 else mesh["tp"]
+    raise ValueError("kv_b_proj has only some of the heads, and tensor parallelism needs its weight to be a DTensor")
+
+
+def with_summed_gradient(x: Tensor, mesh: Any) -> Tensor:
+    """`x`, which every rank holds, for a use by each rank's own heads."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
+
+
+def count_tokens_of_other_stages(base: Any, args: Any, output: Any) -> None:
+    """A pipeline stage has identities for the other stages' layers, but masks take their sizes from a cache's first.
+
+    So those layers of the cache get one number for each token.
+    """
+    absent = [index for index, layer in enumerate(base.layers) if isinstance(layer, nn.Identity)]
+    if absent and len(output) > 1 and hasattr(cache := output[1], "get_mask_sizes"):
+        marks = output[0].new_zeros(output[0].shape[0], 1, output[0].shape[1], 1)
+        for index in absent:
+            cache.update(marks, marks, index)

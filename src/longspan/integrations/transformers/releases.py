@@ -1,0 +1,83 @@
+"""Which releases of transformers a family runs on. A release newer than the tested ones is tried out first."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from longspan.integrations.transformers.families import FAMILIES, NEWEST_TESTED, TINY
+from longspan.integrations.transformers.install import install
+
+TOLERANCE = 1e-3  # of a tensor's largest magnitude
+
+
+def check_release(model_type: str) -> None:
+    version, oldest = transformers.__version__, FAMILIES[model_type].oldest
+    release = tuple(map(int, version.split(".")[:2]))
+    if release < oldest:
+        needed = "{}.{}".format(*oldest)
+        raise RuntimeError(
+            f"longspan.patch needs transformers {needed} or newer for {model_type}, found {version}; "
+            f'install it with `pip install "transformers>={needed}"`'
+        )
+    if release > NEWEST_TESTED:
+        _verify(model_type, version)
+
+
+def tiny_config(model_type: str, **changes: Any) -> Any:
+    return transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy({**TINY, **FAMILIES[model_type].tiny, **changes})
+    )
+
+
+@functools.cache
+def _verify(model_type: str, version: str) -> None:
+    """It may run while a model is being loaded, so it sets its own device and modes, and draws no shared randomness."""
+    try:
+        with (
+            torch.device("cpu"),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
+            _compare(model_type)
+    except Exception as error:
+        tested = "{}.{}".format(*NEWEST_TESTED)
+        raise RuntimeError(
+            f"on transformers {version}, a tiny patched {model_type} model does not compute what stock does: {error}\n"
+            f'Upgrade longspan, or install the newest tested release with `pip install "transformers=={tested}.*"`'
+        ) from error
+
+
+def _compare(model_type: str) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        stock = transformers.AutoModelForCausalLM.from_config(
+            tiny_config(model_type), attn_implementation="eager", dtype=torch.float32
+        )
+        # A loader switches initialisation off.
+        stock.load_state_dict({name: 0.3 * torch.randn(x.shape) for name, x in stock.state_dict().items()}, assign=True)
+        ids = torch.randperm(stock.config.vocab_size)[:48].view(2, 24)
+    patched = copy.deepcopy(stock)
+    install(patched, 0.0, None, fused_loss=True)
+    actual = _results(patched, ids)
+    for name, expected in _results(stock, ids).items():
+        if not (actual[name] - expected).abs().max() <= TOLERANCE * expected.abs().max():
+            raise ValueError(f"they differ in {name}")
+
+
+def _results(model: Any, ids: Tensor) -> dict[str, Tensor]:
+    """Of a padded batch with more tokens than any window or top-k: a pass, a training step, and decoding."""
+    mask = torch.ones_like(ids)
+    mask[1, :7] = 0
+    results = {"the logits": model(ids, attention_mask=mask).logits[mask.bool()]}
+    results["the loss"] = model(ids, attention_mask=mask, labels=ids.where(mask.cumsum(1) > 1, -100)).loss
+    results["the loss"].backward()
+    results |= {f"the gradient of {name}": x.grad for name, x in model.named_parameters() if x.grad is not None}
+    steps = model.eval().generate(
+        ids, attention_mask=mask, max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    return {name: x.detach() for name, x in results.items()} | {"the logits of generate": torch.stack(steps.logits)}
