@@ -7,6 +7,18 @@ from longspan.device.maths import INFINITY, LARGEST, LN_2, LOG2_E
 
 
 @triton.jit
+def softmax_weights(
+    scores: tl.tensor, row_max: tl.tensor, scale: tl.tensor, running_max: tl.tensor, SLACK: tl.constexpr = 0
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`advance_softmax` for a caller that takes the rows' maxima and sums in its own way."""
+    new_max = tl.maximum(running_max, row_max * scale)
+    if SLACK > 0:
+        new_max = tl.where(new_max > running_max + SLACK, new_max, running_max)
+    shift = tl.where(new_max == -INFINITY, 0.0, new_max)  # nothing visible so far
+    return tl.exp2(scores * scale - shift[:, None]), tl.exp2(running_max - shift), new_max
+
+
+@triton.jit
 def advance_softmax(
     scores: tl.tensor, scale: tl.tensor, running_max: tl.tensor, running_sum: tl.tensor, SLACK: tl.constexpr = 0
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -15,12 +27,7 @@ def advance_softmax(
     Returns the tile's unnormalised weights, the factor for earlier output, and the new statistics.
     The maximum may lag by SLACK, which makes most factors exactly 1 and weights as large as 2^SLACK.
     """
-    new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
-    if SLACK > 0:
-        new_max = tl.where(new_max > running_max + SLACK, new_max, running_max)
-    shift = tl.where(new_max == -INFINITY, 0.0, new_max)  # nothing visible so far
-    weights = tl.exp2(scores * scale - shift[:, None])
-    rescale = tl.exp2(running_max - shift)
+    weights, rescale, new_max = softmax_weights(scores, tl.max(scores, 1), scale, running_max, SLACK)
     return weights, rescale, new_max, running_sum * rescale + tl.sum(weights, 1)
 
 

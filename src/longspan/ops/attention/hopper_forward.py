@@ -29,7 +29,7 @@ from longspan.device.hopper import (
 )
 from longspan.device.launch import launch, target_of
 from longspan.device.maths import INFINITY, LOG2_E
-from longspan.device.softmax import advance_softmax, finish_softmax
+from longspan.device.softmax import finish_softmax, softmax_weights
 from longspan.ops.attention.hopper_tiles import column_tile, fetch, source_of, squash
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_forward import COUNTS, query_work
@@ -157,9 +157,28 @@ def _release(ring: gl.tuple, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _fold(tile: gl.tensor, SUM: gl.constexpr) -> gl.tensor:
+    """[ROWS, 8]: the sums or maxima of every eighth column, which lie in one thread, taken one after another.
+
+    Triton 3.9 reduces by a tree, which ptxas does not overlap with the exponentials.
+    """
+    parts = (tile.reshape(ROWS, KEYS // 8, 8).permute(0, 2, 1),)
+    for _ in gl.static_range(4):  # halved down to single columns
+        halves = ()
+        for index in gl.static_range(len(parts)):
+            pairs = parts[index].reshape(ROWS, 8, 2, parts[index].shape[2] // 2).permute(0, 1, 3, 2)
+            halves = halves + gl.split(pairs)
+        parts = halves
+    total = parts[0]
+    for index in gl.static_range(1, len(parts)):
+        total = total + parts[index] if SUM else gl.maximum(total, parts[index])
+    return total.reshape(ROWS, 8)
+
+
+@gluon.jit
 def _thread_sums(weights: gl.tensor) -> gl.tensor:
     """[rows, 4]: what each of a row's four threads holds. They need to meet only once, after the last tile."""
-    return gl.sum(gl.sum(weights.reshape(ROWS, KEYS // 8, 4, 2), 1), 2)
+    return gl.sum(_fold(weights, True).reshape(ROWS, 4, 2), 2)
 
 
 @gluon.jit
@@ -176,7 +195,8 @@ def _weigh(
         lanes = opaque_zero(tile) + gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))
         start, stop = column_tile(tile, entries, keys, KEYS)
         scores = gl.where(visible(rows, start, stop, lowest, highest, lanes), scores, -INFINITY)
-    weights, rescale, running_max, _unused_sum = advance_softmax(scores, to_base2, running_max, running_max)
+    row_max = gl.convert_layout(gl.max(_fold(scores, False), 1), running_max.type.layout)
+    weights, rescale, running_max = softmax_weights(scores, row_max, to_base2, running_max)
     own_sums = _thread_sums(weights)
     running_sum = running_sum * gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None] + own_sums
     return weights, rescale, running_max, running_sum
@@ -227,8 +247,6 @@ def _consume(
                     warpgroup_mma_wait(1, [scoring]), running_max, running_sum, tile, tiles, entries, mask,
                     scale, softcap, dtype, SIDE,
                 )  # fmt: skip
-                if DIM > 64:  # a narrower product is over before the exponentials begin
-                    _filled_stage(ring, step)  # long true, but its branch stops ptxas from hoisting the next wait
                 output = warpgroup_mma_wait(0, [mixing])
                 weights = gl.convert_layout(exact.to(dtype), as_operand)
                 step = _release(ring, step)

@@ -138,8 +138,9 @@ def _score_kernel(
                     q + wide_head * q_strides[1], q_strides[0], q_strides[2], first + tile_first, first + rows,
                     QUERIES, DIM, WIDTH,
                 )  # fmt: skip
+            dots = dot(query_tile, key_tile.T)  # first, so that the weight's load runs under the product
             weight = tl.load(row_weights + wide_head * weight_strides[1]).to(tl.float32)
-            scores += weight[:, None] * _relu(dot(query_tile, key_tile.T))
+            scores += weight[:, None] * _relu(dots)
 
         scores *= scale
         if k_scale is not None:

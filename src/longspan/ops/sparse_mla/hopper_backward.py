@@ -94,6 +94,7 @@ def _query_side(
         scores = warpgroup_mma(queries, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
         if DIM > VALUES:
             scores = warpgroup_mma(query_tail, key_tail.permute((1, 0)), scores, is_async=True)
+        keys = wide.index(opaque_zero(step + 1) + KEYS)  # descriptors shared with the last product would be spilled
         grad_weights = warpgroup_mma(upstream, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
         scores, grad_weights = warpgroup_mma_wait(0, [scores, grad_weights])
         # Padding needs no mask here: its keys are zeros, and with weights capped at 1 its gradients are finite.
@@ -110,6 +111,7 @@ def _query_side(
         signal(posted)  # its barrier also joins the two warpgroups' halves of the tile
         fetch_sums(sums, sum_stride, cold, EARLY, DIM)
 
+        keys = wide.index(opaque_zero(step + 2) + KEYS)
         product = warpgroup_mma(shared_grads, keys, gradient, is_async=True)
         if DIM > VALUES:
             tail_gradient = warpgroup_mma(shared_grads, key_tail, tail_gradient)

@@ -160,6 +160,7 @@ def _score(
             mbarrier.wait(taken, (message & 1) ^ 1)
             shared_weights.store(weights.to(shared_weights.dtype))
             shared_factors.store(rescale)
+            fence_async_shared()  # the tensor cores read the weights
             signal(posted)
             step, message = step + 1, message + 1
 
@@ -186,14 +187,13 @@ def _accumulate(schedule: gl.tuple, keys: gl.tuple, mailbox: gl.tuple, out: gl.t
         for _tile in range(tiles):
             mbarrier.wait(posted, message & 1)  # which also says that this step's keys have landed
             factors = shared_factors.load(gl.BlockedLayout([2], [32], [4], [0]))  # all of them in every warp
-            weights = shared_weights.load(gl.DotOperandLayout(0, layout, 2))
             if gl.min(factors.to(gl.int32, bitcast=True), 0) != ONE:
                 output *= shared_factors.load(gl.SliceLayout(1, layout))[:, None]
             slot = (step & 1) * 2 + SIDE
-            product = warpgroup_mma(weights, halves.index(slot), output, is_async=True)
-            signal(taken)
-            output, weights = warpgroup_mma_wait(0, [product, weights])
+            # The weights stay in shared memory. In registers ptxas 13 copies them, runs out, and serialises.
+            output = warpgroup_mma(shared_weights, halves.index(slot), output)
             signal(emptied.index(slot))
+            mbarrier.arrive(taken)
             step, message = step + 1, message + 1
 
         mbarrier.wait(posted, message & 1)
