@@ -49,12 +49,21 @@ def pretend(architecture):
     return compiled
 
 
+def is_serialised(ptx, code):
+    """Whether ptxas waits after every product, though it was not asked to. Its warning, C7512, is not cached."""
+    waits = code.count("WARPGROUP.DEPBAR")
+    return waits >= code.count("GMMA.") and ptx.count("wgmma.wait_group") < ptx.count("wgmma.mma_async")
+
+
 def resources(kernel):
-    usage = {"name": kernel.name, "shared": kernel.metadata.shared, "registers": 0, "spilled": 0}
+    usage = {"name": kernel.name, "shared": kernel.metadata.shared, "registers": 0, "spilled": 0, "serialised": False}
     if "cubin" in kernel.asm:
         with tempfile.NamedTemporaryFile() as file:
             file.write(kernel.asm["cubin"])
             file.flush()
             report = subprocess.check_output([CUOBJDUMP, "-res-usage", file.name], text=True)
+            if "wgmma" in kernel.asm["ptx"]:
+                code = subprocess.check_output([CUOBJDUMP, "-sass", file.name], text=True, stderr=subprocess.DEVNULL)
+                usage["serialised"] = is_serialised(kernel.asm["ptx"], code)
         usage["registers"], usage["spilled"] = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
     return usage
