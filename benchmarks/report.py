@@ -1,19 +1,16 @@
 """The docs' tables and plots, made from the stored results."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
-from benchmarks import projection
+from benchmarks import headline, projection, store
 from benchmarks.cases import OPERATORS
+from benchmarks.formats import HEADER, Table, cells, rate
+from benchmarks.store import Row, Run
 from benchmarks.trial import OURS
 
 ROOT = Path(__file__).resolve().parents[1]
-RESULTS = ROOT / "benchmarks/results"
-PUBLISHED = RESULTS / "nvidia-h100-80gb-hbm3.json"
-PAGES = [ROOT / "docs/benchmarks.md", ROOT / "docs/parallel.md"]
-HEADER = ["Case", "Step", "longspan", "Rate (of ceiling)", "Temporary MiB", "Peers: time (our speed-up), MiB"]
+PAGES = [ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/parallel.md"]
 # For some cases, the one that has a tenth of their tokens.
 TENTHS = {
     ("select_topk", "160K"): "16K",
@@ -27,46 +24,17 @@ TENTHS = {
     ("swiglu", "40960x12288"): "4096x12288",
 }
 
-Row = dict[str, Any]
-
-
-def identity(row: Row) -> tuple[str, str, int, str]:
-    return row["operator"], row["case"], row["tokens"], row["step"]
-
-
-def _time(result: dict[str, float]) -> str:
-    scale, unit = (1e3, "us") if result["ms"] < 1 else (1, "ms")
-    value = result["ms"] * scale
-    digits = 2 if value < 10 else 1 if value < 100 else 0
-    return f"{value:,.{digits}f} ± {result['spread_ms'] * scale / 2:.{digits}f} {unit}"
-
-
-def _rate(per_second: float, ceiling: str) -> str:
-    return f"{per_second / 1e9:,.0f} GB/s" if ceiling == "copy" else f"{per_second / 1e12:,.0f} TFLOP/s"
-
-
-def cells(row: Row, run: dict[str, Any]) -> list[str]:
-    ours = row["results"][OURS]
-    rate = row["work"] / ours["ms"] * 1e3
-    peers = [
-        f"{name}: {_time(result)} ({result['ms'] / ours['ms']:.2f}x), {result['temporary_mib']:,.0f}"
-        for name, result in row["results"].items()
-        if name != OURS
-    ]
-    peers += [row["note"]] if row["note"] else []
-    share = f"{_rate(rate, row['ceiling'])} ({rate / run['ceilings'][row['ceiling']]:.0%})"
-    return [row["case"], row["step"], _time(ours), share, f"{ours['temporary_mib']:,.0f}", "<br>".join(peers)]
-
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
 
 
-def published() -> tuple[dict[str, Any], list[Row]]:
-    """The runs, and the rows of today's cases at their own token counts."""
-    stored = json.loads(PUBLISHED.read_text())
+def published(triton: str = store.TABLES_TRITON) -> tuple[dict[str, Run], list[Row]]:
+    """The runs, and one release of Triton's rows for today's cases at their own token counts."""
+    runs, rows = store.read(store.PUBLISHED)
+    rows = [row for row in rows if store.release(runs[row["run"]]["triton"]) == triton]
     order = [(operator, case, tokens) for operator, cases in OPERATORS.items() for case, (tokens, _) in cases.items()]
-    return stored["runs"], [row for key in order for row in stored["rows"] if identity(row)[:3] == key]
+    return runs, [row for key in order for row in rows if store.identity(row)[:3] == key]
 
 
 def _covered(run: str, rows: list[Row]) -> str:
@@ -79,20 +47,20 @@ def _covered(run: str, rows: list[Row]) -> str:
     return ", ".join(names)
 
 
-def _machines(runs: dict[str, Any], rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+def _machines(runs: dict[str, Run], rows: list[Row]) -> Table:
     return ["Cases", "GPU", "Versions", "Ceilings in that run"], [
         [
             _covered(name, rows),
             run["gpu"],
             f"torch {run['torch']}, Triton {run['triton']}, cuDNN {run['cudnn']}",
-            ", ".join(f"{ceiling} {_rate(rate, ceiling)}" for ceiling, rate in run["ceilings"].items()),
+            ", ".join(f"{ceiling} {rate(value, ceiling)}" for ceiling, value in run["ceilings"].items()),
         ]
         for name, run in runs.items()
         if any(row["run"] == name for row in rows)
     ]
 
 
-def _growth(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
+def _growth(rows: list[Row]) -> Table:
     stored, lines = {(row["operator"], row["case"], row["step"]): row for row in rows}, []
     for (operator, case, step), long in stored.items():
         if short := stored.get((operator, TENTHS.get((operator, case)), step)):
@@ -110,7 +78,9 @@ def page_text(page: Path) -> str:
         operator: (HEADER, [cells(row, runs[row["run"]]) for row in rows if row["operator"] == operator])
         for operator in OPERATORS
     }
-    tables |= {"machine": _machines(runs, rows), "growth": _growth(rows), "projection": projection.table(rows)}
+    others = published(store.OTHER_TRITON)[1]
+    tables |= {"machine": _machines(runs, rows + others), "growth": _growth(rows), "projection": projection.table(rows)}
+    tables |= {"headline": headline.table(rows), "triton": headline.versions_table(rows, others)}
     pattern = r"<!-- (\w+) -->\n.*?<!-- end -->"
     return re.sub(
         pattern, lambda m: f"<!-- {m[1]} -->\n{_table(*tables[m[1]])}\n<!-- end -->", page.read_text(), flags=re.S

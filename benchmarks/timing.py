@@ -1,102 +1,126 @@
-"""Timing contenders in alternation, and the machine's ceilings."""
+"""Timing contenders in alternation under unbroken load, and the machine's ceilings."""
 
 import functools
-import statistics
+import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from benchmarks.trial import Trial, randn
-from longspan.core.memory import peak_bytes
+from benchmarks.trial import randn
 
-SECONDS_PER_CONTENDER = 0.1  # as in triton.testing.do_bench; a slow one stops here, once it has LEAST_REPEATS
-LEAST_REPEATS = 3
-REST_SECONDS = 0.5  # before each trial, so that it does not inherit the power limit that the last one ran into
+Call = Callable[[], Any]
+
+
+class Span(NamedTuple):
+    lead_ms: float  # of load before the first timed call, since the power controller swings after idling
+    timed_ms: float  # for each contender
+    turns: int  # that this time is divided into
+
+
+USUAL, LONG = Span(200, 300, 2), Span(1000, 1000, 3)
+WARM_UP_MS = 30  # opens each turn
+TINY_MS = 1  # a shorter call may take the host longer to launch than the GPU to run
+CYCLES_PER_MS = 2 * 10**6
 
 
 @functools.cache
-def _larger_than_l2() -> torch.Tensor:
+def larger_than_l2() -> torch.Tensor:
     return torch.zeros(2**26, device="cuda")
 
 
-def _enqueue(run: Callable[[], Any]) -> Callable[[], float]:
+def _now_ms() -> float:
+    return time.perf_counter() * 1e3
+
+
+def enqueue(run: Call, pause_ms: float = 0) -> Callable[[], float]:
     """Queue one timed call without waiting for it. The result reads its milliseconds."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    _larger_than_l2().sum()  # a read, so that no dirty line is written back inside the timed region
-    torch.cuda._sleep(10**6)  # lets the host get half a millisecond ahead, as it does inside a model
+    larger_than_l2().sum()  # a read, so that no dirty line is written back inside the timed region
+    if pause_ms:
+        torch.cuda._sleep(int(pause_ms * CYCLES_PER_MS))
     start.record()
     run()
     end.record()
     return lambda: end.synchronize() or start.elapsed_time(end)
 
 
-def _wall_ms(run: Callable[[], Any], calls: int = 100) -> float:
+def _wall_ms(run: Call, calls: int = 100) -> float:
     torch.cuda.synchronize()
-    start = time.perf_counter()
+    start = _now_ms()
     for _ in range(calls):
         run()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3 / calls
+    return (_now_ms() - start) / calls
 
 
-def _captured(run: Callable[[], Any]) -> Callable[[], Any]:
+def _captured(run: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
     return graph.replay
 
 
-def alternate(runs: dict[str, Callable[[], Any]], repeats: int, clock: str = "events") -> dict[str, list[float]]:
-    """Milliseconds per call. Taking turns gives every contender the same clocks and temperature."""
+def _pause_ms(run: Call) -> float:
+    """How long the GPU must wait before each call for the host to stay ahead of it, as it does inside a model."""
+    start = _now_ms()
+    read = enqueue(run, TINY_MS)
+    host_ms, gpu_ms = _now_ms() - start, read()
+    return min(max(1.25 * host_ms - gpu_ms, 0), TINY_MS) if gpu_ms < TINY_MS else 0
+
+
+def _turn(run: Call, span_ms: float, most: float = math.inf) -> list[float]:
+    """A warm-up, then timed calls back to back for at least `span_ms`, or `most` of them."""
+    start = _now_ms()
+    first = enqueue(run)()
+    if first >= span_ms:  # a warm-up would be lost in it
+        return [first]
+    period = _now_ms() - start
+    pause = _pause_ms(run) if first < 3 * TINY_MS else 0
+    times: list[float] = []
+    for left, kept in ((WARM_UP_MS - first, False), (span_ms, True)):
+        while left > 0 and len(times) < most:
+            start, calls = _now_ms(), min(math.ceil(left / period), most - len(times))
+            batch = [read() for read in [enqueue(run, pause) for _ in range(int(calls))]]
+            times += batch if kept else []
+            elapsed = _now_ms() - start
+            left, period = left - elapsed, elapsed / calls
+    return times
+
+
+def _wall_turn(run: Call, span_ms: float, most: float = math.inf) -> list[float]:
+    deadline, times = _now_ms() + span_ms, [_wall_ms(run)]
+    while _now_ms() < deadline and len(times) < most:
+        times.append(_wall_ms(run))
+    return times
+
+
+def alternate(
+    runs: dict[str, Call], repeats: int | None = None, clock: str = "events", span: Span = USUAL
+) -> dict[str, list[float]]:
+    """Milliseconds per call, of at most `repeats` calls each.
+
+    A turn is many calls, so that each contender runs at the clock that its own power draw allows.
+    """
     if clock == "graph":
         runs = {name: _captured(run) for name, run in runs.items()}
-    if clock == "wall":
-        rounds = [{name: _wall_ms(run) for name, run in runs.items()} for _ in range(repeats)]
-        return {name: [times[name] for times in rounds] for name in runs}
-    affordable = {name: SECONDS_PER_CONTENDER * 1e3 / _enqueue(run)() for name, run in runs.items()}
-    readers: dict[str, list[Callable[[], float]]] = {name: [] for name in runs}
-    for repeat in range(repeats):
+    turn, most = _wall_turn if clock == "wall" else _turn, repeats or math.inf
+    leader = next(iter(runs))
+    turn(runs[leader], span.lead_ms)
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(span.turns):
         for name, run in runs.items():
-            if repeat < max(LEAST_REPEATS, affordable[name]):
-                readers[name].append(_enqueue(run))
-    return {name: [read() for read in readers[name]] for name in runs}
+            least = 1 if name == leader else 2  # another's first call here may be slow only because it stalled
+            if (sum(times[name]) < span.timed_ms or len(times[name]) < least) and len(times[name]) < most:
+                times[name] += turn(run, span.timed_ms / span.turns, most - len(times[name]))
+    return times
 
 
-def _checked_mib(trial: Trial, name: str, run: Callable[[], Any]) -> float:
-    """Check a call's result. Returns its peak memory beyond the inputs and that result."""
-    result, peak = peak_bytes(run, torch.device("cuda"))
-    trial.check(name, result)
-    return max(peak - sum(x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor)), 0) / 2**20
-
-
-def _measure_once(trial: Trial, name: str) -> dict[str, float]:
-    readers, results = [], []
-
-    def timed() -> Any:
-        readers.append(_enqueue(lambda: results.append(trial.contenders[name]())))
-        return results.pop()
-
-    _larger_than_l2()
-    memory = _checked_mib(trial, name, timed)
-    return {"ms": readers[0](), "spread_ms": 0.0, "repeats": 1, "temporary_mib": memory}
-
-
-def measure(trial: Trial, repeats: int) -> dict[str, dict[str, float]]:
-    if trial.clock == "once":
-        return {name: _measure_once(trial, name) for name in trial.contenders}
-    for run in trial.contenders.values():
-        run()  # compiles, and lets libraries take their own workspaces
-    memory = {name: _checked_mib(trial, name, run) for name, run in trial.contenders.items()}
-    torch.cuda.synchronize()
-    time.sleep(REST_SECONDS)
-    results = {}
-    for name, times in alternate(trial.contenders, repeats, trial.clock).items():
-        low, median, high = statistics.quantiles(times, method="inclusive")
-        results[name] = {"ms": median, "spread_ms": high - low, "repeats": len(times), "temporary_mib": memory[name]}
-    return results
+def load(span_ms: float) -> None:
+    """Keep the GPU busy, ahead of a call that is too slow to serve as its own lead-in."""
+    a = randn(8192, 8192)
+    _turn(lambda: a @ a.T, span_ms)
 
 
 def ceilings() -> dict[str, float]:
@@ -111,8 +135,9 @@ def ceilings() -> dict[str, float]:
     if torch.cuda.get_device_capability() >= (8, 9):
         a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
         runs["fp8 matmul"] = (lambda: torch._scaled_mm(a8, b8, one, one, out_dtype=torch.bfloat16), 2 * 8192**3)
+    load(LONG.lead_ms)
     rates = {}
     for name, (run, work) in runs.items():
-        _wall_ms(run, 200)  # until the clocks have settled under load
+        _wall_ms(run, 200)  # until the clocks have settled under this load
         rates[name] = work / _wall_ms(run, 200) * 1e3
     return rates

@@ -1,12 +1,15 @@
 """What a benchmark case hands to the timer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
 OURS = "longspan"
+# Plain PyTorch, written here for lack of a kernel to compare with. Any other contender is a peer.
+BASELINES = CHUNKED_TOPK, CHUNKED_GATHER, EAGER = "chunked + torch.topk", "chunked PyTorch", "eager"
 
 
 @dataclass
@@ -20,6 +23,12 @@ class Trial:
     ceiling: Literal["bf16 matmul", "fp8 matmul", "copy"] = "bf16 matmul"
     clock: Literal["events", "graph", "wall", "once"] = "events"  # "once": the checked call is the timed one
     note: str = ""  # something else that was measured
+    facts: dict[str, float] = field(default_factory=dict)  # for the report: a model's vocabulary and resident memory
+
+
+def rivals(names: Iterable[str]) -> list[str]:
+    """The peers and baselines among these contenders."""
+    return [name for name in names if not name.startswith(OURS)]
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16, grad: bool = False) -> torch.Tensor:
@@ -36,3 +45,11 @@ def assert_rows_close(name: str, actual: torch.Tensor, expected: torch.Tensor, t
 
 def backward_of(out: torch.Tensor, inputs: list[torch.Tensor], upstream: torch.Tensor) -> Callable[[], Any]:
     return lambda: torch.autograd.grad(out, inputs, upstream, retain_graph=True)
+
+
+def lazy_backward_of(
+    forward: Callable[[], torch.Tensor], inputs: list[torch.Tensor], upstream: torch.Tensor
+) -> Callable[[], Any]:
+    """The first call runs `forward` too, so a contender that is left out costs nothing."""
+    out = functools.cache(forward)
+    return lambda: backward_of(out(), inputs, upstream)()

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import longspan
-from benchmarks import report
+from benchmarks import compiling, headline, report, store
+from benchmarks.cases import EXPENSIVE, OPERATORS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,3 +65,22 @@ def test_links_lead_somewhere(page):
 @named(report.PAGES)
 def test_generated_tables_are_current(page):
     assert report.page_text(page) == page.read_text()
+
+
+def test_the_readme_has_every_headline_row():
+    header, lines = headline.table(report.published()[1])
+    assert len(lines) == len(headline.LINES)
+    assert all(" | ".join(line) in (ROOT / "README.md").read_text() for line in [header, *lines])
+
+
+def test_the_benchmark_names_only_its_own_cases():
+    named_cases = [*headline.STEPS, *compiling.REHEARSED, *EXPENSIVE, *report.TENTHS]
+    assert [(operator, case) for operator, case in named_cases if case not in OPERATORS[operator]] == []
+
+
+def test_a_result_replaces_only_that_of_its_own_triton(tmp_path):
+    row = {"operator": "swiglu", "case": "256x1280", "tokens": 256, "step": "forward"}
+    for name, triton in [("first", "3.6.0"), ("second", "3.9.0"), ("third", "3.6.1")]:
+        store.record(tmp_path / "results.json", {"triton": triton}, row | {"run": name})
+    runs, rows = store.read(tmp_path / "results.json")
+    assert sorted(runs) == sorted(each["run"] for each in rows) == ["second", "third"]

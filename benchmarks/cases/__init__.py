@@ -6,3 +6,10 @@ OPERATORS = {
     module.__name__.rpartition(".")[2]: module.CASES
     for module in (select_topk, sparse_mla, indexer_loss, attention, swiglu, parallel, models)
 }
+# Their calls take seconds, so they run last.
+EXPENSIVE = [
+    ("parallel", "sparse-1M-8-ranks"),
+    ("select_topk", "1M"),
+    ("indexer_loss", "dense-160K"),
+    ("parallel", "dense-1M-8-ranks"),
+]

@@ -5,7 +5,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
 import longspan
-from benchmarks.trial import OURS, Trial, assert_rows_close, backward_of, randn
+from benchmarks.trial import OURS, Trial, assert_rows_close, backward_of, lazy_backward_of, randn
 
 DETERMINISTIC = f"{OURS} (deterministic)"
 VARLEN = "varlen_attn"
@@ -71,14 +71,15 @@ def _trials(
 
     # The reference checks the first key head and its query heads.
     group = heads // inputs[1].shape[1]
-    expected = {}
-    for has_sink in (False, True):
+
+    @cache
+    def expected(has_sink: bool) -> tuple[Tensor, ...]:
         part = [x.detach()[:, :count].requires_grad_() for x, count in zip(inputs, (group, 1, 1), strict=True)]
         out = ours(*part, sink=sink.detach()[:group] if has_sink else None, query_chunk_size=2048, backend="reference")
-        expected[has_sink] = (out.detach(), *torch.autograd.grad(out, part, upstream[:, :group]))
+        return out.detach(), *torch.autograd.grad(out, part, upstream[:, :group])
 
     def check(name: str, results: Tensor | tuple[Tensor, ...]) -> None:
-        out, *gradients = expected[name not in peers]
+        out, *gradients = expected(name not in peers)
         if isinstance(results, Tensor):
             assert_rows_close(name, results[:, :group], out)
             return
@@ -91,7 +92,7 @@ def _trials(
     if deterministic:
         calls[DETERMINISTIC] = (partial(ours, sink=sink, deterministic=True), inputs)
     backward = {
-        name: backward_of(run(*operands), operands + [sink] * (name not in peers), upstream)
+        name: lazy_backward_of(partial(run, *operands), operands + [sink] * (name not in peers), upstream)
         for name, (run, operands) in calls.items()
     }
     yield Trial("backward", backward, check, 2.5 * flops)

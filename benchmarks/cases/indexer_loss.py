@@ -20,7 +20,7 @@ def _keys(tokens: int, kind: str) -> tuple[dict[str, Tensor], Tensor]:
     if kind == "dense":
         starts, ends = causal_ranges(torch.tensor([0, tokens], device="cuda"), tokens)
         return {"starts": starts, "ends": ends}, ends - starts
-    indices = causal_ids(tokens, tokens, local=kind == "local", document=2048 if kind == "packed" else None)
+    indices = causal_ids(tokens, tokens, kind == "local", 2048 if kind == "packed" else None)
     return {"indices": indices}, (indices >= 0).sum((1, 2))
 
 

@@ -4,7 +4,7 @@ import copy
 import gc
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,23 +13,40 @@ import longspan
 from benchmarks.trial import OURS, Trial
 
 CHECKED_TOKENS = 4096
+BYTES, GLM_VOCABULARY = 256, 154_880
 
 
-def reduced_glm() -> Any:
+def reduced_glm(vocabulary: int) -> Any:
     from examples import train_glm
 
-    return train_glm.reduced_glm("cuda")
+    return train_glm.reduced_glm("cuda", vocabulary=vocabulary)
 
 
-def reduced_gpt_oss() -> Any:
-    """GPT-OSS's own widths, window and four experts a token, in four layers of 8 experts over bytes."""
+def _from_config(model_type: str, **sizes: int) -> Any:
     import transformers
 
-    config = transformers.GptOssConfig(vocab_size=256, num_hidden_layers=4, num_local_experts=8, use_cache=False)
+    config = transformers.AutoConfig.for_model(model_type, use_cache=False, **sizes)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.activation_checkpointing_enable()
     return model
+
+
+def reduced_gpt_oss(vocabulary: int) -> Any:
+    """GPT-OSS's own widths, window and four experts a token, in four layers of 8 experts."""
+    return _from_config("gpt_oss", vocab_size=vocabulary, num_hidden_layers=4, num_local_experts=8)
+
+
+def reduced_llama(vocabulary: int) -> Any:
+    """Eight layers that are 4,096 wide, with 32 heads over 8 key heads of 128."""
+    sizes = {"num_key_value_heads": 8, "intermediate_size": 14_336, "max_position_embeddings": 131_072}
+    return _from_config("llama", vocab_size=vocabulary, num_hidden_layers=8, **sizes)
+
+
+class Recipe(NamedTuple):
+    build: Callable[[int], Any]
+    vocabulary: int = BYTES
+    fused_loss: bool = False
 
 
 def _sharing_weights(model: Any, attention: str = "eager") -> Any:
@@ -39,67 +56,139 @@ def _sharing_weights(model: Any, attention: str = "eager") -> Any:
     return twin
 
 
-def _step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor) -> Tensor:
+def _patched(model: Any, recipe: Recipe, indexer_loss_weight: float = 0.0) -> Any:
+    return longspan.patch(
+        _sharing_weights(model), indexer_loss_weight=indexer_loss_weight, fused_loss=recipe.fused_loss
+    )
+
+
+def _ids(model: Any, tokens: int) -> Tensor:
+    return torch.randint(model.config.vocab_size, (1, tokens), device="cuda")
+
+
+def _losses(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole loss, and its language part. The logits are let go, as a trainer would."""
     output = model(ids, labels=ids)
-    output.loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    return output.logits.detach()
+    indexer = getattr(output, "aux_loss", None)
+    return output.loss, output.loss.detach() - (0 if indexer is None else indexer.detach())
 
 
-def _fits(step: Callable[[], Tensor]) -> bool:
+def _step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor) -> Tensor:
     try:
-        step()
-    except torch.OutOfMemoryError:
-        return False
-    return True
+        loss, language = _losses(model, ids)
+        loss.backward()
+        optimizer.step()
+    finally:  # running out of memory must leave no gradient behind
+        optimizer.zero_grad()
+    return language
+
+
+@torch.no_grad()
+def _short_calls(model: Any, ids: Tensor) -> tuple[Tensor, float]:
+    """Some rows of the logits, and the loss."""
+    return model(ids).logits[0, ::8].float(), float(_losses(model, ids)[1])
+
+
+def _checked_loss(model: Any, patched: Any) -> float:
+    """Stock eager's loss on a short text, once the patched model agrees with it."""
+    ids = _ids(model, CHECKED_TOKENS)
+    (expected, expected_loss), (logits, loss) = _short_calls(_sharing_weights(model), ids), _short_calls(patched, ids)
+    # In a few rows a rounding picks another expert, hence the median.
+    error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+    if not (error < 0.05 and abs(loss / expected_loss - 1) < 0.005):
+        raise AssertionError(f"{OURS} is wrong: logits off by {error:.3g}, a loss of {loss} for {expected_loss}")
+    return expected_loss
+
+
+class _Built(NamedTuple):
+    model: Any
+    patched: Any
+    optimizer: torch.optim.Optimizer
+    short_loss: float
+
+
+_held: dict[Recipe, _Built] = {}  # one model at most, which serves each of its lengths
+
+
+def _built(recipe: Recipe) -> _Built:
+    if recipe not in _held:
+        _held.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # or fragments would stop stock sooner
+        model = recipe.build(recipe.vocabulary)
+        patched = _patched(model, recipe)
+        short_loss = _checked_loss(model, patched)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)  # all of the work, and no drift
+        _step(patched, optimizer, _ids(model, CHECKED_TOKENS))  # makes the optimizer's state
+        _held[recipe] = _Built(model, patched, optimizer, short_loss)
+    return _held[recipe]
 
 
 def _active_parameters(model: Any) -> float:
-    share = model.config.num_experts_per_tok / model.config.num_local_experts
-    return sum(x.numel() * (share if ".experts." in name else 1) for name, x in model.named_parameters())
+    """Those that multiply a token: not the embedding table, and only the chosen experts."""
+    config = model.config
+    return sum(
+        x.numel() * (config.num_experts_per_tok / config.num_local_experts if ".experts." in name else 1)
+        for name, x in model.named_parameters()
+        if x is not model.get_input_embeddings().weight
+    )
 
 
-def trials(tokens: int, build: Callable[[], Any], stock: tuple[str, ...], loss: bool = False) -> Iterator[Trial]:
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # or fragments would stop stock sooner
-    model = build()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)  # all of the work, and no drift
-    ids = torch.randint(256, (1, tokens), device="cuda")
-    with torch.no_grad():
-        expected = _sharing_weights(model)(ids[:, :CHECKED_TOKENS]).logits[0].float()
+def trials(tokens: int, recipe: Recipe, stock: tuple[str, ...] = (), indexer_loss: bool = False) -> Iterator[Trial]:
+    model, patched, optimizer, short_loss = _built(recipe)
+    ids, losses, once = _ids(model, tokens), [], tokens > 32_768
 
-    def step_of(twin: Any) -> Callable[[], Tensor]:
-        return partial(_step, twin, optimizer, ids)
+    def check(name: str, loss: Tensor) -> None:
+        """Contenders agree on the loss, which on random ids is the short text's but for sampling noise."""
+        if not all(x.isfinite().all() for x in model.parameters()):
+            _held.clear()
+            raise AssertionError(f"{name} is wrong: its gradients are not finite")
+        losses.append(float(loss))
+        noise = 0.03 * short_loss + 8 / tokens**0.5
+        if not (abs(losses[-1] - short_loss) < noise and abs(losses[-1] / losses[0] - 1) < 0.005):
+            raise AssertionError(f"{name} is wrong: the losses are {losses}, and {short_loss} on a short text")
 
-    steps = {OURS: step_of(longspan.patch(_sharing_weights(model)))}
-    if loss:
-        steps[f"{OURS} (with indexer loss)"] = step_of(longspan.patch(_sharing_weights(model), indexer_loss_weight=1.0))
-    [*steps.values()][-1]()  # compiles every kernel, and makes the optimizer's state
-    notes = [f"weights and optimizer: {torch.cuda.memory_allocated() / 2**20:,.0f} MiB"]
-    for attention in stock:
-        if _fits(step := step_of(_sharing_weights(model, attention))):
-            steps[f"stock {attention}"] = step
-        else:
-            notes.append(f"stock {attention} runs out of memory")
-            optimizer.zero_grad()
-            gc.collect()
+    def trial(step: str, twins: dict[str, Any]) -> Trial:
+        steps = {name: partial(_step, twin, optimizer, ids) for name, twin in twins.items()}
+        resident = torch.cuda.memory_allocated() / 2**20
+        facts = {"vocabulary": model.config.vocab_size, "resident_mib": resident}
+        flops, note = 6 * _active_parameters(model) * tokens, f"weights and optimizer: {resident:,.0f} MiB"
+        return Trial(step, steps, check, flops, clock="once" if once else "events", note=note, facts=facts)
 
-    def check(name: str, logits: Tensor) -> None:
-        """The first tokens against stock eager. In a few rows a rounding picks another expert, hence the median."""
-        error = ((logits[0, : len(expected)] - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
-        if not (error < 0.05 and logits.isfinite().all() and all(x.isfinite().all() for x in model.parameters())):
-            raise AssertionError(f"{name} is wrong: its logits are off by {error:.3g}, or not finite")
+    if once:
+        _step(patched, optimizer, ids)  # compiles, and lets the allocator grow
+    yield trial("training step", {OURS: patched} | {f"stock {each}": _sharing_weights(model, each) for each in stock})
+    if indexer_loss:
+        with_loss = _patched(model, recipe, 1.0)
+        _step(with_loss, optimizer, ids[:, : -(-tokens // 2)])  # compiles, and makes the indexers' optimizer state
+        yield trial("with the indexer loss", {OURS: with_loss})
 
-    flops, clock = 6 * _active_parameters(model) * tokens, "once" if tokens > 32_768 else "events"
-    yield Trial("training step", steps, check, flops, clock=clock, note="; ".join(notes))
+
+def rehearse(tokens: int, alone: bool, recipe: Recipe, stock: tuple[str, ...] = (), indexer_loss: bool = False) -> None:
+    """Compile a case's kernels in little memory: over bytes, and with no optimizer."""
+    model = recipe.build(BYTES)
+    ids, twins = _ids(model, tokens), [_patched(model, recipe)]
+    _short_calls(twins[0], ids[:, :CHECKED_TOKENS])
+    if indexer_loss and not alone:
+        twins.append(_patched(model, recipe, 1.0))
+    if "flex_attention" in stock and not alone:
+        twins.append(_sharing_weights(model, "flex_attention"))
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda x: setattr(x, "grad", None))
+    for twin in twins:
+        _losses(twin, ids)[0].backward()
 
 
 def _glm(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]:
     stock = ("sdpa", "eager") if thousands <= 8 else ("sdpa",) if thousands <= 16 else ()
-    return 1024 * thousands, partial(trials, build=reduced_glm, stock=stock, loss=thousands in (16, 128))
+    recipe = Recipe(reduced_glm, GLM_VOCABULARY, fused_loss=True)
+    return 1024 * thousands, partial(trials, recipe=recipe, stock=stock, indexer_loss=thousands in (16, 128))
 
 
 CASES = {
-    **{f"glm-{thousands}K": _glm(thousands) for thousands in (4, 8, 11, 12, 13, 16, 32, 64, 128)},
-    "gpt-oss-8K": (8192, partial(trials, build=reduced_gpt_oss, stock=("eager",))),
+    "gpt-oss-8K": (8192, partial(trials, recipe=Recipe(reduced_gpt_oss), stock=("flex_attention", "eager"))),
+    "llama-16K": (16_384, partial(trials, recipe=Recipe(reduced_llama), stock=("sdpa",))),
+    **{f"glm-{thousands}K": _glm(thousands) for thousands in (4, 8, 10, 11, 12, 13, 16, 32, 64, 128)},
+    "glm-128K-bytes": (131_072, partial(trials, recipe=Recipe(reduced_glm))),
 }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import longspan
-from benchmarks.trial import OURS, Trial, randn
+from benchmarks.trial import CHUNKED_TOPK, OURS, Trial, randn
 
 TOPK, DIM = 2048, 128
 
@@ -87,7 +87,7 @@ def trials(tokens: int, heads: int = 32, queries: int | None = None, document: i
     edges = [(first, min(first + rows, len(lows))) for first in range(0, len(lows), rows)]
     chunks = [[first, last, lows[first], highs[last - 1]] for first, last in edges]
     bf16, fp8 = _trial("bf16", operands), _quantised(operands)
-    bf16.contenders["chunked + torch.topk"] = partial(chunked_topk, *operands, chunks)
+    bf16.contenders[CHUNKED_TOPK] = partial(chunked_topk, *operands, chunks)
     yield bf16
     if highs[-1] - lows[-1] >= TOPK + 1024:
         fp8.note = f"changes {_changed_share(bf16.contenders[OURS](), fp8.contenders[OURS]()):.1%} of bf16's ids"
@@ -95,6 +95,7 @@ def trials(tokens: int, heads: int = 32, queries: int | None = None, document: i
 
 
 def whole_call(tokens: int) -> Iterator[Trial]:
+    _quantised(_operands(tokens, 32, 16_384, None)).contenders[OURS]()  # compiles
     trial = _quantised(_operands(tokens, 32, None, None))
     trial.clock = "once"
     yield trial

@@ -1,19 +1,20 @@
 """Sparse MLA in bf16 with 2,048 causal ids a query: uniformly random, with locality, or in packed documents."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 import longspan
-from benchmarks.trial import OURS, Trial, assert_rows_close, backward_of, randn
+from benchmarks.trial import CHUNKED_GATHER, OURS, Trial, assert_rows_close, lazy_backward_of, randn
 
 TOPK, VALUE_DIM, SCALE = 2048, 512, 256**-0.5
 RECENT = 512
 ours = partial(longspan.sparse_mla, scale=SCALE, value_dim=VALUE_DIM)
 
 
+@cache  # the longest take seconds, and serve two operators
 def causal_ids(tokens: int, queries: int, local: bool = False, document: int | None = None) -> Tensor:
     """Ids for the last `queries` tokens, as the selector writes them: distinct, ascending, then -1.
 
@@ -80,7 +81,7 @@ def trials(
             assert_rows_close(name, results[1][-64:], grad_kv)
 
     functions = {OURS: ours} | ({f"{OURS} (portable)": partial(ours, backend="triton")} if peers else {})
-    forward = functions | ({"chunked PyTorch": chunked_gather} if peers else {})
+    forward = functions | ({CHUNKED_GATHER: chunked_gather} if peers else {})
     pairs, decoding = heads * int((ids >= 0).sum()), queries <= 64
     contenders = {name: partial(function, q, kv, ids) for name, function in forward.items()}
     yield Trial("forward", contenders, check, 2 * pairs * (dim + VALUE_DIM), clock="graph" if decoding else "events")
@@ -91,7 +92,7 @@ def trials(
     steps = {"backward": False} | ({"deterministic backward": True} if peers else {})
     for step, deterministic in steps.items():
         contenders = {
-            name: backward_of(function(*leaves, ids, deterministic=deterministic), leaves, upstream)
+            name: lazy_backward_of(partial(function, *leaves, ids, deterministic=deterministic), leaves, upstream)
             for name, function in functions.items()
         }
         yield Trial(step, contenders, check, 2 * pairs * (3 * dim + 2 * VALUE_DIM))

@@ -1,13 +1,13 @@
 """SwiGLU7 in bf16 against the same expression in eager PyTorch and under torch.compile."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 import longspan
-from benchmarks.trial import OURS, Trial, assert_rows_close, backward_of, randn
+from benchmarks.trial import EAGER, OURS, Trial, assert_rows_close, lazy_backward_of, randn
 
 
 def plain(x: Tensor) -> Tensor:
@@ -18,22 +18,28 @@ def plain(x: Tensor) -> Tensor:
 
 def trials(tokens: int, width: int, backward: bool = False, wall: bool = False) -> Iterator[Trial]:
     torch.compiler.reset()  # a kernel for this very shape, with no limit on recompilations
-    functions = {OURS: longspan.swiglu7, "eager": plain, "torch.compile": torch.compile(plain, dynamic=False)}
+    functions = {OURS: longspan.swiglu7, EAGER: plain, "torch.compile": torch.compile(plain, dynamic=False)}
     x = randn(tokens, 2 * width) * 3
-    x[x.abs() == 7] = 0  # torch versions disagree on clamp's gradient there
+    x.masked_fill_(x.abs() == 7, 0)  # torch versions disagree on clamp's gradient there
     forward = {name: partial(function, x) for name, function in functions.items()}
-    expected = plain(x)
-    check = partial(assert_rows_close, expected=expected, tolerance=2**-8)
-    yield Trial("forward", forward, check, 3 * expected.nbytes, "copy")
+    expected, out_bytes = cache(partial(plain, x)), x.nbytes // 2
+
+    def check(name: str, out: Tensor) -> None:
+        assert_rows_close(name, out, expected(), 2**-8)
+
+    yield Trial("forward", forward, check, 3 * out_bytes, "copy")
     if wall:
-        yield Trial("forward, wall clock", forward, check, 3 * expected.nbytes, "copy", "wall")
+        yield Trial("forward, wall clock", forward, check, 3 * out_bytes, "copy", "wall")
     if backward:
         x.requires_grad_()
-        runs = {name: backward_of(function(x), [x], expected) for name, function in functions.items()}
-        (gradient,) = runs["eager"]()
-        yield Trial(
-            "backward", runs, lambda name, got: check(name, got[0], expected=gradient), 5 * expected.nbytes, "copy"
-        )
+        upstream = randn(tokens, width)
+        runs = {name: lazy_backward_of(run, [x], upstream) for name, run in forward.items()}
+        gradients = cache(runs[EAGER])
+
+        def check_gradient(name: str, results: tuple[Tensor]) -> None:
+            assert_rows_close(name, results[0], gradients()[0], 2**-8)
+
+        yield Trial("backward", runs, check_gradient, 5 * out_bytes, "copy")
 
 
 CASES = {

@@ -1,0 +1,35 @@
+"""The results file: runs, each with its versions and ceilings, and the rows that they measured."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).resolve().parent / "results"
+PUBLISHED = RESULTS / "nvidia-h100-80gb-hbm3.json"
+TABLES_TRITON, OTHER_TRITON = "3.6", "3.9"
+
+Row = dict[str, Any]
+Run = dict[str, Any]
+
+
+def identity(row: Row) -> tuple[str, str, int, str]:
+    return row["operator"], row["case"], row["tokens"], row["step"]
+
+
+def release(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def read(path: Path) -> tuple[dict[str, Run], list[Row]]:
+    stored = json.loads(path.read_text())
+    return stored["runs"], stored["rows"]
+
+
+def record(path: Path, run: Run, row: Row) -> None:
+    """Replace the same measurement under the same release of Triton, if it is stored, and keep all others."""
+    runs, rows = read(path) if path.exists() else ({}, [])
+    runs[row["run"]] = run
+    rows = [*{(identity(each), release(runs[each["run"]]["triton"])): each for each in [*rows, row]}.values()]
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps({"runs": {each["run"]: runs[each["run"]] for each in rows}, "rows": rows}, indent=1))
+    partial.replace(path)
