@@ -143,7 +143,7 @@ def dense_trials(tokens: int, ranks: int) -> Iterator[Trial]:
 
     flops = 2 * DENSE_DIM * heads * tokens * (tokens + 1)
     yield Trial(DENSE_FORWARD, {OURS: partial(ours, *inputs)}, check_forward, flops, clock="once")
-    backward = backward_of(outputs.pop(), inputs, upstream)
+    backward = backward_of(outputs.pop() if outputs else ours(*inputs), inputs, upstream)
     yield Trial(DENSE_BACKWARD, {OURS: backward}, check_backward, 2.5 * flops, clock="once")
 
 
