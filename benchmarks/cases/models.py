@@ -47,6 +47,7 @@ class Recipe(NamedTuple):
     build: Callable[[int], Any]
     vocabulary: int = BYTES
     fused_loss: bool = False
+    tolerance: float = 0.05  # of the logits. Rounding errors add up with the layers
 
 
 def _sharing_weights(model: Any, attention: str = "eager") -> Any:
@@ -89,13 +90,13 @@ def _short_calls(model: Any, ids: Tensor) -> tuple[Tensor, float]:
     return model(ids).logits[0, ::8].float(), float(_losses(model, ids)[1])
 
 
-def _checked_loss(model: Any, patched: Any) -> float:
+def _checked_loss(model: Any, patched: Any, tolerance: float) -> float:
     """Stock eager's loss on a short text, once the patched model agrees with it."""
     ids = _ids(model, CHECKED_TOKENS)
     (expected, expected_loss), (logits, loss) = _short_calls(_sharing_weights(model), ids), _short_calls(patched, ids)
-    # In a few rows a rounding picks another expert, hence the median. Eight bf16 layers differ by some percent.
+    # In a few rows a rounding picks another expert, hence the median.
     error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
-    if not (error < 0.1 and abs(loss / expected_loss - 1) < 0.005):
+    if not (error < tolerance and abs(loss / expected_loss - 1) < 0.005):
         raise AssertionError(f"{OURS} is wrong: logits off by {error:.3g}, a loss of {loss} for {expected_loss}")
     return expected_loss
 
@@ -118,7 +119,7 @@ def _built(recipe: Recipe) -> _Built:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # or fragments would stop stock sooner
         model = recipe.build(recipe.vocabulary)
         patched = _patched(model, recipe)
-        short_loss = _checked_loss(model, patched)
+        short_loss = _checked_loss(model, patched, recipe.tolerance)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)  # all of the work, and no drift
         _step(patched, optimizer, _ids(model, CHECKED_TOKENS))  # makes the optimizer's state
         _held[recipe] = _Built(model, patched, optimizer, short_loss)
@@ -188,7 +189,7 @@ def _glm(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]:
 
 CASES = {
     "gpt-oss-8K": (8192, partial(trials, recipe=Recipe(reduced_gpt_oss), stock=("flex_attention", "eager"))),
-    "llama-16K": (16_384, partial(trials, recipe=Recipe(reduced_llama), stock=("sdpa",))),
+    "llama-16K": (16_384, partial(trials, recipe=Recipe(reduced_llama, tolerance=0.1), stock=("sdpa",))),
     **{f"glm-{thousands}K": _glm(thousands) for thousands in (4, 8, 10, 11, 12, 13, 16, 32, 64, 128)},
     "glm-128K-bytes": (131_072, partial(trials, recipe=Recipe(reduced_glm))),
 }

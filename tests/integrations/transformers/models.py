@@ -5,8 +5,11 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import longspan
+from longspan.integrations.transformers.families import FAMILIES
 from longspan.integrations.transformers.releases import tiny_config
 
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
@@ -16,7 +19,18 @@ families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "gp
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.elements = max([self.elements, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+        return result
+
+
 def stock_model(family, device="cpu", head=transformers.AutoModelForCausalLM, **changes):
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < FAMILIES[family].oldest:
+        pytest.skip(f"this transformers is too old for {family}")
     return head.from_config(tiny_config(family, **changes), attn_implementation="eager").to(device)
 
 

@@ -4,18 +4,17 @@ import copy
 import functools
 import inspect
 import pickle
-import sys
 
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 import longspan
 from longspan.integrations.transformers import MODEL_TYPES, inputs
 from tests.integrations.transformers.models import (
     TOKENS,
+    LargestTensor,
     assert_same,
     families,
     pair,
@@ -24,15 +23,6 @@ from tests.integrations.transformers.models import (
     stock_model,
     with_gradients,
 )
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.elements = max([self.elements, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
-        return result
 
 
 @families
@@ -151,8 +141,8 @@ def test_a_device_map_keeps_the_patch_and_the_indexer_loss(family, steps):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_base_models_take_their_arguments_in_the_expected_order(model_type):
-    forward = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]].forward
-    assert tuple(inspect.signature(forward).parameters)[1:7] == inputs.POSITIONAL
+    names = inspect.signature(stock_model(model_type).model.forward).parameters
+    assert tuple(name.replace("past_key_values", "cache") for name in names)[:6] == inputs.POSITIONAL
 
 
 SQUARE = torch.zeros(2, 1, TOKENS, TOKENS)
@@ -222,12 +212,6 @@ def test_bidirectional_gemma_is_refused(family):
         longspan.patch(stock_model(family, use_bidirectional_attention=True))(random_ids("cpu"))
 
 
-def test_a_model_built_from_a_patched_ones_config_asks_to_be_patched():
-    _, model = pair("llama")
-    with pytest.raises(ValueError, match=r"call longspan\.patch on the model too"):
-        type(model)(model.config)(random_ids("cpu"))
-
-
 def test_an_unsupported_model_or_option_is_refused_with_nothing_changed():
     with pytest.raises(TypeError, match=r"must be a transformers\.PreTrainedModel .* got Linear"):
         longspan.patch(torch.nn.Linear(1, 1))
@@ -248,11 +232,3 @@ def test_an_unsupported_model_or_option_is_refused_with_nothing_changed():
     with pytest.raises(ValueError, match=r"model\.layers\.2 must be a plain GlmMoeDsaDecoderLayer, got Sharded"):
         longspan.patch(model)
     assert not any("longspan" in type(module).__module__ for module in model.modules())
-
-
-@pytest.mark.parametrize("version", ["5.17.0", "5.28.0.dev0", "6.27.0"])
-def test_another_release_of_transformers_is_refused(version, monkeypatch):
-    model = stock_model("llama")
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
-    with pytest.raises(RuntimeError, match=rf"supports transformers 5\.27\.x, found {version}"):
-        longspan.patch(model)

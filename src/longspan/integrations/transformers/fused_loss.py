@@ -48,7 +48,7 @@ def call(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs:
     try:
         output = forward(*args, **kwargs | {"labels": None})
     finally:
-        if replaced:
+        if replaced or torch.compiler.is_compiling():  # a graph cannot delete it
             head.forward = project
         else:
             del head.forward

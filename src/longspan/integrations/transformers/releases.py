@@ -59,7 +59,9 @@ def _compare(model_type: str) -> None:
             tiny_config(model_type), attn_implementation="eager", dtype=torch.float32
         )
         # A loader switches initialisation off.
-        stock.load_state_dict({name: 0.3 * torch.randn(x.shape) for name, x in stock.state_dict().items()}, assign=True)
+        stock.load_state_dict(
+            {name: 0.3 * torch.randn(x.shape, dtype=x.dtype) for name, x in stock.state_dict().items()}, assign=True
+        )
         ids = torch.randperm(stock.config.vocab_size)[:48].view(2, 24)
     patched = copy.deepcopy(stock)
     install(patched, 0.0, None, fused_loss=True)
