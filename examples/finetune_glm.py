@@ -43,9 +43,9 @@ def python_text(device: str) -> list[str]:
     return [*topics.values(), *(path.read_text(encoding="utf-8") for path in modules)]
 
 
-def train_tokenizer(documents: list[str]) -> Any:
+def train_tokenizer(documents: list[str], words: int) -> Any:
     bpe = ByteLevelBPETokenizer()
-    bpe.train_from_iterator(documents, vocab_size=32_768, special_tokens=[END], show_progress=False)
+    bpe.train_from_iterator(documents, vocab_size=words, special_tokens=[END], show_progress=False)
     return PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token=END)
 
 
@@ -113,6 +113,7 @@ def main(arguments: list[str] | None = None) -> Any:
     tokens = (256 if options.device == "cpu" else 131_072) if options.tokens is None else options.tokens
     if tokens < 2 or options.steps < 1:
         parser.error("--tokens must be at least 2, and --steps positive")
+    words = 512 if options.device == "cpu" else 32_768  # short rows teach little unless their words recur
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch sees none")
     try:
@@ -120,7 +121,7 @@ def main(arguments: list[str] | None = None) -> Any:
         if not (documents := [document for document in documents if document]):
             parser.error("the --text files are empty")
         named = options.tokenizer
-        tokenizer = AutoTokenizer.from_pretrained(named) if named else train_tokenizer(documents)
+        tokenizer = AutoTokenizer.from_pretrained(named) if named else train_tokenizer(documents, words)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if len(tokenizer) > VOCABULARY:

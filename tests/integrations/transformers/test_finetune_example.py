@@ -43,7 +43,7 @@ def test_the_loss_falls_and_the_indexers_move(device, example, request, capsys):
 
 def test_it_takes_a_users_text_and_tokenizer(example, tmp_path):
     documents = ["A short document.", "A longer one, which does not fit in a row. " * 4]
-    tokenizer = example.train_tokenizer(documents[:1])
+    tokenizer = example.train_tokenizer(documents[:1], 300)
     tokenizer.save_pretrained(tmp_path)
     paths = [tmp_path / name for name in "ab"]
     for path, document in zip(paths, documents, strict=True):
