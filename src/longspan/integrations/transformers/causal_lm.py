@@ -6,23 +6,41 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from longspan.integrations.transformers import fused_loss
 from longspan.integrations.transformers.dsa_loss import Losses
 from longspan.integrations.transformers.inputs import next_tokens
-from longspan.integrations.transformers.surgery import forward_name
+from longspan.integrations.transformers.surgery import forward_name, run_first
 
 LABELS = 5  # their place among the positional arguments
 
 
 def set_options(model: Any, indexer_loss_weight: float, fused: bool) -> None:
-    if not hasattr(model, "indexer_loss_weight"):
-        if not (indexer_loss_weight or fused):
+    if not hasattr(model, "indexer_loss_weight") or _is_stripped(model):
+        if not (indexer_loss_weight or fused or hasattr(model, "indexer_loss_weight")):
             return
         # A wrapper and not a hook, since older PEFT calls `forward` itself. `generate` and Trainer read its signature.
         name = forward_name(model)
         forward = getattr(model, name)
         setattr(model, name, functools.update_wrapper(functools.partial(_forward, model, forward), forward))
+        run_first(model, _check_not_stripped)
     model.indexer_loss_weight, model.fused_loss = indexer_loss_weight, fused
+
+
+def _is_stripped(model: Any) -> bool:
+    """After TRL, accelerate's `unwrap_model(keep_fp32_wrapper=False)` takes every wrapper off `forward`."""
+    return getattr(vars(model).get("forward"), "__func__", None) is inspect.unwrap(type(model).forward)
+
+
+def _check_not_stripped(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if torch.compiler.is_compiling() or not (model.indexer_loss_weight or model.fused_loss):
+        return
+    if (kwargs.get("labels") is not None or len(args) > LABELS) and _is_stripped(model):
+        raise ValueError(
+            "the model's forward has lost its wrappers, as after unwrap_model(keep_fp32_wrapper=False), and with them "
+            "fused_loss and the indexer loss; call longspan.patch with those options again"
+        )
 
 
 def _forward(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

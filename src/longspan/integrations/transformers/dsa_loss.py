@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from longspan.integrations.transformers.inputs import uses_float16
+from longspan.integrations.transformers.inputs import can_read, uses_float16
 
 _ADVICE = "pass labels and use the output's loss, or add indexer_loss_weight * output.aux_loss to yours"
 
@@ -60,7 +60,8 @@ def prepare(base: Any, losses: Losses | None, starts: Tensor, real: Tensor, item
 
 def _check_trainable(base: Any) -> None:
     trained = [name for name, parameter in base.named_parameters() if parameter.requires_grad]
-    if trained and not any(".indexer." in name for name in trained):
+    may_be_a_teacher = not trained and base.trainer_step is None
+    if not may_be_a_teacher and not any(".indexer." in name for name in trained):
         raise ValueError(
             "indexer_loss_weight is positive, but every indexer is frozen. Unfreeze them, give their wq_b, wk and "
             "weights_proj an adapter, or patch with indexer_loss_weight=0"
@@ -118,6 +119,31 @@ class _Carry(torch.autograd.Function):
         return grad_hidden, grad_loss, None, None
 
 
+class _RequireLoss(torch.autograd.Function):
+    """In a graph, a gradient that is missing arrives as zero. This refuses a backward pass that left the loss out."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden.clone(), loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_hidden: Tensor, grad_loss: Tensor) -> tuple[Tensor, Tensor]:
+        return grad_hidden, _checked_gradient(grad_hidden, grad_loss)
+
+
+@torch.library.custom_op("longspan_transformers::checked_gradient", mutates_args=())
+def _checked_gradient(grad_hidden: Tensor, grad_loss: Tensor) -> Tensor:
+    if can_read(grad_loss) and not grad_loss.any() and grad_hidden.any():
+        raise ValueError(
+            "under torch.compile, a call with labels trains the indexers through the output's loss, which this "
+            "backward pass left out. Use that loss, or pass no labels"
+        )
+    return grad_loss.clone()
+
+
+_checked_gradient.register_fake(lambda grad_hidden, grad_loss: torch.empty_like(grad_loss))
+
+
 def _has_gradients(module: nn.Module) -> bool:
     gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
     return any((x.to_local() if hasattr(x, "to_local") else x).any() for x in gradients)
@@ -146,6 +172,8 @@ class LossLayer(nn.Module):
             hidden, loss = _Carry.apply(hidden, loss, indexer_losses, attention.indexer)
         elif not indexer_losses.in_loss:
             hidden, loss = _carry_outside_the_graph(hidden, loss, indexer_losses, attention.indexer)
+        else:
+            hidden, loss = _RequireLoss.apply(hidden, loss)
         indexer_losses.by_layer.setdefault(attention.layer_idx, loss)  # an outer checkpoint comes here twice
         return (hidden, *others) if others else hidden
 

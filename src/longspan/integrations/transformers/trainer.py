@@ -32,15 +32,16 @@ def follow_trainers() -> None:
         finally:
             for base in bases:
                 base.trainer_step = None
-        total, steps = vars(trainer).get("_indexer_loss", (torch.zeros((), device=loss.device), 0.0))
+        total, steps = vars(trainer.state).get("_indexer_loss", (torch.zeros((), device=loss.device), 0.0))
         total = total + step.share * sum(losses.total(loss.device).detach() for losses in step.calls)
-        trainer._indexer_loss = total, steps + 1 / trainer.current_gradient_accumulation_steps
+        # Each run has a new state, and only its declared fields are saved.
+        trainer.state._indexer_loss = total, steps + 1 / trainer.current_gradient_accumulation_steps
         return loss
 
     @functools.wraps(stock_log)
     def log(trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and "_indexer_loss" in vars(trainer):
-            total, steps = vars(trainer).pop("_indexer_loss")
+        if "loss" in logs and "_indexer_loss" in vars(trainer.state):
+            total, steps = vars(trainer.state).pop("_indexer_loss")
             logs["indexer_loss"] = trainer.accelerator.reduce(total, "mean").item() / steps
         stock_log(trainer, logs, *args, **kwargs)
 
