@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/installed
 	$(BIN)/python -m longspan
 
 test: .venv/installed
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -17,6 +21,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable ".[dev]"
-	-$(BIN)/python -m compileall -qq -j0 -x '/transformers/models/' .venv/lib  # on all cores, where pip uses one
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock --editable ".[dev]"
+	-$(BIN)/python -m compileall -qq -j0 -x '/transformers/models/' .venv/lib  # or every test process would do it
 	touch $@

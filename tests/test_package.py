@@ -1,5 +1,6 @@
 """The package as a user meets it: installed elsewhere, imported, and run."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 import longspan
 from longspan._demo import runner
+from longspan.ops.swiglu import reference
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,11 +47,16 @@ except ValueError as error:
     assert reason in python("-c", script)
 
 
+def test_the_installed_version_is_the_packages_own():
+    assert importlib.metadata.version("longspan") == longspan.__version__
+
+
 def files_of(package):
     paths = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
     return {path.relative_to(package): path.read_bytes() for path in paths}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_is_whole_and_runs_the_demo(source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
@@ -74,8 +81,8 @@ def test_an_install_outside_the_checkout_is_whole_and_runs_the_demo(source, tmp_
 
 
 def test_the_demo_fails_on_a_mismatch(monkeypatch, capsys):
-    swiglu7 = longspan.swiglu7
-    monkeypatch.setattr(longspan, "swiglu7", lambda x, backend=None: swiglu7(x, limit=None if backend is None else 7))
+    swiglu = reference.swiglu
+    monkeypatch.setattr(reference, "swiglu", lambda problem: swiglu(problem._replace(limit=None)))
     monkeypatch.setattr(runner, "CASES", [case for case in runner.CASES if case.__name__ == "swiglu7"])
     monkeypatch.setattr(sys, "argv", ["longspan"])
     assert runner.main() == 1

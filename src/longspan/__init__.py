@@ -1,6 +1,7 @@
 """Exact GPU operators for long-context models, with no queries x keys buffer."""
 
 from longspan import nn, parallel
+from longspan.choice import which_kernel
 from longspan.integrations.transformers import patch, register
 from longspan.ops.attention.api import RangePlan, attention, plan_ranges, range_attention
 from longspan.ops.indexer_loss.api import indexer_loss
@@ -8,6 +9,8 @@ from longspan.ops.quantize.api import quantize_fp8
 from longspan.ops.select.api import causal_ranges, select_topk
 from longspan.ops.sparse_mla.api import sparse_mla
 from longspan.ops.swiglu.api import swiglu, swiglu7
+
+__version__ = "0.1.0"
 
 __all__ = [
     "RangePlan",
@@ -25,4 +28,5 @@ __all__ = [
     "sparse_mla",
     "swiglu",
     "swiglu7",
+    "which_kernel",
 ]

@@ -14,6 +14,7 @@ from longspan.ops.indexer_loss import configs as loss_configs
 from longspan.ops.select import configs as select_configs
 from longspan.ops.sparse_mla import configs as sparse_mla_configs
 from tests.compile.offline import pretend, resources
+from tests.compile.variants import attend, empty
 
 DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}
 # Every target compiles each tile's most demanding variant. One target a vendor also compiles the lighter ones, which
@@ -24,10 +25,6 @@ EVERY_PATH = ("sm_90", "gfx942")
 def table_entries(architecture, portable, tuned):
     entries = sorted({*portable, *tuned.get(architecture, ())})
     return [(DTYPES[size], dim) for size, dim in entries if (size, architecture) != (1, "sm_80")]
-
-
-def empty(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, requires_grad=dtype.itemsize > 1)
 
 
 def attention(architecture):
@@ -103,13 +100,20 @@ def quantize(architecture):
 
 
 def hopper(architecture):
-    for dim in (64, 128):
-        q = empty(256, 2, dim, dtype=torch.bfloat16)
-        out = longspan.attention(q, q, q, cu_seqlens_q=torch.tensor([0, 256]), sink=empty(2), backend="hopper")
+    """Each choice that shapes these kernels, at least once. variants.py traces all their combinations."""
+    for dim, dtype, layout, softcap in (
+        (64, torch.bfloat16, "packed", None),
+        (128, torch.bfloat16, "packed", None),
+        (128, torch.bfloat16, "plan", 30.0),
+        (128, torch.float16, "padded with spans", 30.0),
+        (64, torch.float16, "one sequence", None),
+    ):
+        attend("hopper", dtype, dim, layout, softcap=softcap, sink=layout == "packed")
+    ids = torch.zeros(64, 1, 2048, dtype=torch.int32)
+    for dim, dtype, sink in ((576, torch.bfloat16, None), (512, torch.float16, empty(64))):
+        q = empty(64, 64, dim, dtype=dtype)
+        out = longspan.sparse_mla(q, q[:, :1], ids, scale=0.1, value_dim=512, sink=sink, backend="hopper")
         out.backward(out.detach())
-    q, ids = empty(64, 64, 576, dtype=torch.bfloat16), torch.zeros(64, 1, 2048, dtype=torch.int32)
-    out = longspan.sparse_mla(q, q[:, :1], ids, scale=0.1, value_dim=512, backend="hopper")
-    out.backward(out.detach())
     q, k = empty(128, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
     longspan.select_topk(q, k, empty(128, 32), ids[0, 0, :128], ids[0, 0, :128], 2048, backend="hopper")
     yield "every operator"

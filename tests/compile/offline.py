@@ -4,17 +4,22 @@ Going through the launchers gives each kernel the divisibility hints of a real c
 pipelining, and most of the shared memory, would disappear. Needs TRITON_INTERPRET unset.
 """
 
+import os
 import re
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
+from triton.compiler.compiler import make_backend
 
-from longspan.core import backends
+from longspan.device import obstacles, ptxas
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 # architecture: (target, shared memory a program may use)
@@ -27,6 +32,15 @@ TARGETS = {
 }
 
 
+def python_output(*arguments, **variables):
+    """What `python arguments...` prints. A process either interprets or compiles, so compiling takes a new one."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # a seventh less time
+    command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+    process = subprocess.run(command, cwd=root, env=environment | variables, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr[-3000:]
+    return process.stdout
+
+
 def pretend(architecture):
     """From here on, CPU tensors go to kernels, which compile and do not run. Returns the growing list."""
     driver = SimpleNamespace(
@@ -37,7 +51,7 @@ def pretend(architecture):
         utils=SimpleNamespace(get_device_properties=lambda device: {"multiprocessor_count": 132}),
     )
     triton.runtime.driver.set_active(driver)
-    backends._kernel_obstacle = lambda *_: None
+    obstacles._kernel_obstacle = lambda *_: None
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(self, *args, **options):
@@ -47,6 +61,31 @@ def pretend(architecture):
 
     triton.JITFunction.run = compile_only
     return compiled
+
+
+def stop_after_the_front_end():
+    """From here on, kernels are only traced to Triton's first IR, and never cached.
+
+    Returns the growing set of (function, line, column) of the syntax nodes that were traced.
+    """
+    traced, visit = set(), CodeGenerator.visit
+
+    def recorded(generator, node):
+        if hasattr(node, "lineno"):
+            traced.add((generator.jit_fn.fn, node.lineno, node.col_offset))
+        return visit(generator, node)
+
+    def front_end(source, target, options, **_):
+        backend, context = make_backend(target), ir.context()
+        options = backend.parse_options(options)
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        source.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
+        return source
+
+    CodeGenerator.visit = recorded
+    triton.compiler.compile = ptxas._compile = front_end
+    return traced
 
 
 def is_serialised(ptx, code):

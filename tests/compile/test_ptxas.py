@@ -1,16 +1,12 @@
 """Kernels whose tiles have two swizzles, which `ptxas` miscompiles unless their descriptors are summed in halves."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from longspan.device import ptxas
 from tests.attention.cases import attend, check_against, operands
 from tests.attention.oracle import dense_attention
+from tests.compile.offline import python_output
 from tests.support.sites import Site
 
 WIDE, NARROW = 0x4000004000000002, 0xC000001000000020 - 2**64
@@ -27,9 +23,9 @@ import torch, longspan
 from longspan.device import ptxas
 from tests.compile.offline import pretend
 
-compiled = pretend("sm_90")
+compiled, ptxas.FIRST_SOUND = pretend("sm_90"), %s
 longspan.attention(*(torch.zeros(99, 1, dim + 1).half()[..., 1:] for dim in (64, 64, 8)), backend="triton")
-print(ptxas.at_risk(compiled[0].asm["ptx"]), "0xc0000010" in compiled[0].asm["sass"])
+print("add.u32 high, high" in compiled[0].asm["ptx"], ptxas.at_risk(compiled[0].asm["ptx"]))
 """
 
 
@@ -41,10 +37,10 @@ def test_only_the_sums_of_descriptors_are_split():
     assert f"add.u32 low, low, 32; add.u32 high, high, {0xC0000010}; mov.b64 %rd3," in after[2]
 
 
-def test_a_launch_compiles_through_the_guard():
-    root, environment = Path(__file__).parents[2], os.environ | {"TRITON_INTERPRET": "0"}
-    process = subprocess.run([sys.executable, "-c", SCRIPT], cwd=root, env=environment, capture_output=True, text=True)
-    assert process.stdout.split() == ["False", "True"], process.stderr[-3000:]
+@pytest.mark.slow
+@pytest.mark.parametrize(("first_sound", "rewritten"), [((99, 0), True), ((12, 0), False)])
+def test_a_launch_is_rewritten_only_for_a_faulty_assembler(first_sound, rewritten):
+    assert python_output("-c", SCRIPT % (first_sound,)).split() == [str(rewritten), str(not rewritten)]
 
 
 @pytest.mark.gpu

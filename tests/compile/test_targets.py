@@ -1,17 +1,16 @@
 """Every shipped tile table compiles for its targets and fits their shared memory. No GPU is used."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import longspan
 from tests.compile.calls import PORTABLE
-from tests.compile.offline import TARGETS
+from tests.compile.offline import TARGETS, python_output
+
+pytestmark = pytest.mark.slow
 
 MOST_SPILLED_BYTES = 512  # per thread; a tile that is too large for its registers spills kilobytes
 SPARSE_FORWARD = """
@@ -27,16 +26,8 @@ print(resources(compiled[-1])["serialised"])
 @pytest.mark.parametrize(("architecture", "backend"), [("sm_90", "hopper"), *((name, "triton") for name in TARGETS)])
 def test_kernels_fit(architecture, backend):
     operators = ["hopper"] if backend == "hopper" else [call.__name__ for call in PORTABLE]
-    # A process of its own, since a process either interprets or compiles.
-    process = subprocess.run(
-        [sys.executable, "-m", "tests.compile.calls", architecture, *operators],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},  # a seventh less time
-        capture_output=True,
-        text=True,
-    )
-    assert process.returncode == 0, process.stderr[-3000:]
-    kernels = [json.loads(line) for line in process.stdout.splitlines()]
+    report = python_output("-m", "tests.compile.calls", architecture, *operators)
+    kernels = [json.loads(line) for line in report.splitlines()]
     missing = set(operators) - {kernel["operator"] for kernel in kernels}
     assert missing == ({"quantize"} if architecture == "sm_80" else set())  # which has no fp8
     assert not [kernel for kernel in kernels if kernel["shared"] > TARGETS[architecture][1]]
@@ -44,11 +35,13 @@ def test_kernels_fit(architecture, backend):
     assert not [kernel for kernel in kernels if kernel["serialised"]]
 
 
+def test_every_variant_traces_and_every_branch_is_in_one():
+    unreached = python_output("-m", "tests.compile.variants").splitlines()
+    assert [line.partition(":")[0] for line in unreached] == ["longspan.device.maths.dot"]  # its interpreter's branch
+
+
 def test_a_role_with_too_few_registers_is_seen_as_serialised(tmp_path):
     shutil.copytree(Path(longspan.__file__).parent, tmp_path / "longspan")
     kernel = tmp_path / "longspan/ops/sparse_mla/hopper_forward.py"
     kernel.write_text(kernel.read_text().replace("[176, 176, 40]", "[144, 144, 40]"))
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(tmp_path)}
-    script = [sys.executable, "-c", SPARSE_FORWARD]
-    process = subprocess.run(script, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert process.stdout.split() == ["True"], process.stderr[-3000:]
+    assert python_output("-c", SPARSE_FORWARD, PYTHONPATH=str(tmp_path)).split() == ["True"]

@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-from longspan.core import backends
+from longspan.core import kernels
 from tests.support.kernels import entry_kernels, launches
 from tests.support.operators import Call, assert_alike, every_call, every_example, every_kernel_call
 from tests.support.sites import Site
@@ -39,7 +39,7 @@ def test_only_the_hopper_backend_launches_gluon_kernels(call):
 def test_falling_back_on_a_gpu_warns_once(example):
     call = Call(example, Site(None, "cuda"))
     inputs = call.inputs(9, torch.float64)
-    backends._warn_once.cache_clear()
+    kernels._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         call.everything(inputs)

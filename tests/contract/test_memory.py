@@ -25,7 +25,8 @@ def test_peak_memory_grows_as_the_tokens_do(call):
     tokens, times = usual_length(call), 10 if on_gpu(call) else 3
     call.expected()  # libraries take their own workspaces on first use
     slack = 1.5 if call.site.backend == "reference" else 1.1  # its last chunk lives until the next is made
-    assert 0 < peak(call, times * tokens) <= slack * times * peak(call, tokens)
+    short = peak(call, tokens)  # first: autograd's thread may free a call's tensors late, which hides a smaller peak
+    assert 0 < peak(call, times * tokens) <= slack * times * short
 
 
 @every_call(where=lambda call: call.example.trained)

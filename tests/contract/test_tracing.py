@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from longspan.core.operator import Operator
+from longspan.core.operator import Op
 from tests.support.operators import compiled, every_call, every_kernel_call
 
 
@@ -23,9 +23,9 @@ def test_one_dynamic_graph_serves_every_length(call):
 
 @every_call("triton")
 def test_opcheck(call, monkeypatch):
-    calls, dispatch = {}, Operator.__call__
+    calls, dispatch = {}, Op.__call__
     with monkeypatch.context() as patch:
-        patch.setattr(Operator, "__call__", lambda self, *args: calls.update({self: args}) or dispatch(self, *args))
+        patch.setattr(Op, "__call__", lambda self, *args: calls.update({self: args}) or dispatch(self, *args))
         call.everything(call.inputs(9) | ({"deterministic": True} if call.example.deterministic else {}))
     monkeypatch.undo()  # opcheck traces with real tensors, and would record the poisoning
     assert calls

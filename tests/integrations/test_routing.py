@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 
-from longspan.core import backends
+from longspan.device import obstacles
 from longspan.integrations import megatron, routing, vllm_omni, xtuner
 from tests.integrations import stand_ins
 from tests.support.sites import ON_GPU
@@ -27,10 +27,10 @@ class Context:
 
 @pytest.fixture(autouse=True)
 def nothing_remembered():
-    backends._kernel_obstacle.cache_clear()
+    obstacles._kernel_obstacle.cache_clear()
     routing._report_once.cache_clear()
     yield
-    backends._kernel_obstacle.cache_clear()
+    obstacles._kernel_obstacle.cache_clear()
 
 
 @pytest.fixture

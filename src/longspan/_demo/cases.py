@@ -8,17 +8,11 @@ import torch
 from torch import Tensor
 
 import longspan
-from longspan.ops.attention import library as attention_library
-from longspan.ops.indexer_loss import library as loss_library
-from longspan.ops.select import library as select_library
-from longspan.ops.sparse_mla import library as sparse_mla_library
-from longspan.ops.swiglu import library as swiglu_library
 
 
 class Case(NamedTuple):
     title: str
-    backend: str
-    run: Callable[..., Tensor]  # takes `backend`
+    run: partial[Tensor]  # of an operator, so it takes `backend`
     plain: Callable[[], Tensor]
     error: Callable[[Tensor, Tensor], float]  # of a result against the reference's
     tolerance: float
@@ -45,7 +39,6 @@ def attention(device: torch.device) -> Case:
 
     return Case(
         f"attention with sinks: {tokens:,} tokens, {heads} heads x 128",
-        attention_library.backend_for(q, v, 128**-0.5, None),
         partial(longspan.attention, q, k, v, sink=sink),
         plain,
         _worst_row_error,
@@ -69,7 +62,6 @@ def range_attention(device: torch.device) -> Case:
 
     return Case(
         f"range_attention: {tokens:,} tokens, 4 heads x 128, 5 blocks of {block} each",
-        attention_library.backend_for(q, v, 128**-0.5, None),
         partial(longspan.range_attention, q, k, v, plan),
         plain,
         _worst_row_error,
@@ -98,7 +90,6 @@ def select_topk(device: torch.device) -> Case:
 
     return Case(
         f"select_topk: {tokens:,} tokens, {heads} heads x 128, top {topk:,}",
-        select_library.backend_for(q, k, topk, None),
         partial(longspan.select_topk, q, k, weights, starts, ends, topk),
         plain,
         share_of_other_ids,
@@ -117,7 +108,6 @@ def sparse_mla(device: torch.device) -> Case:
 
     return Case(
         f"sparse_mla: {tokens:,} tokens, {heads} heads x 576, {topk:,} ids each",
-        sparse_mla_library.backend_for(q, kv, ids, 512, None),
         partial(longspan.sparse_mla, q, kv, ids, scale=256**-0.5, value_dim=512),
         plain,
         _worst_row_error,
@@ -140,7 +130,6 @@ def indexer_loss(device: torch.device) -> Case:
 
     return Case(
         f"indexer_loss: {tokens:,} tokens, {heads} heads x 576, {topk:,} ids",
-        loss_library.backend_for(index_q, kv, None),
         partial(longspan.indexer_loss, index_q, index_k, weights, q, kv, scale=1 / 16, indices=indices),
         plain,
         lambda actual, expected: _worst_row_error(actual[:, None], expected[:, None]),
@@ -157,9 +146,7 @@ def swiglu7(device: torch.device) -> Case:
         return (gate * torch.sigmoid(1.702 * gate) * (up + 1)).to(x.dtype)
 
     title = f"swiglu7: {tokens:,} tokens x {width:,}"
-    return Case(
-        title, swiglu_library.backend_for(x, None), partial(longspan.swiglu7, x), plain, _worst_row_error, 2**-8
-    )
+    return Case(title, partial(longspan.swiglu7, x), plain, _worst_row_error, 2**-8)
 
 
 CASES = (attention, range_attention, select_topk, sparse_mla, indexer_loss, swiglu7)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from longspan._demo.cases import CASES, Case
+from longspan.choice import which_kernel
 from longspan.core.memory import peak_bytes
 
 
@@ -27,10 +28,11 @@ def _cost(call: Callable[[], Tensor], device: torch.device) -> str:
 
 
 def _check(case: Case, device: torch.device) -> bool:
-    print(f"\n{case.title}\n  backend        {case.backend}", flush=True)
+    backend = which_kernel(case.run.func, *case.run.args, **case.run.keywords).forward.backend
+    print(f"\n{case.title}\n  backend        {backend}", flush=True)
     # Where the reference is what runs, the plain expression is its independent check.
-    against = "plain PyTorch" if case.backend == "reference" else "the reference"
-    error = case.error(case.run(), case.plain() if case.backend == "reference" else case.run(backend="reference"))
+    against = "plain PyTorch" if backend == "reference" else "the reference"
+    error = case.error(case.run(), case.plain() if backend == "reference" else case.run(backend="reference"))
     passed = error <= case.tolerance
     print(
         f"  error          {error:.1e} against {against} (limit {case.tolerance:.1e}): {'ok' if passed else 'MISMATCH'}"

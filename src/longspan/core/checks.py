@@ -8,6 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from longspan.core.torch_private import break_graph
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -54,9 +56,7 @@ def plain(name: str, value: Any, readable: torch.dtype | None = None) -> Any:
     if not isinstance(value, _NUMPY_TYPES) or value.ndim != 0:
         return value
     if torch.compiler.is_dynamo_compiling() and torch.as_tensor(value).dtype != readable:
-        torch._dynamo.graph_break(
-            msg=f"{name} is a numpy scalar that a graph cannot depend on. Pass a Python bool, int or float."
-        )
+        break_graph(f"{name} is a numpy scalar that a graph cannot depend on. Pass a Python bool, int or float.")
     return value.item()
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from longspan.core.checks import INDICES, check_tensor
-from longspan.core.operator import Operator
+from longspan.core.operator import Op
 
 
 def check_offsets(name: str, offsets: Tensor, device: torch.device | None) -> None:
@@ -36,4 +36,4 @@ def _fake(bounds: Tensor, total: int, name: str, device: torch.device) -> Tensor
     return bounds.new_empty(bounds.shape, dtype=torch.int32, device=device)
 
 
-ordered_bounds = Operator("ordered_bounds", _ordered_bounds, _fake)
+ordered_bounds = Op("ordered_bounds", _ordered_bounds, _fake)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from longspan.core.backends import architecture_of, interpreting
+from longspan.core.backends import interpreting
+from longspan.device.obstacles import architecture_of
 from longspan.device.ptxas import Guarded
 
 

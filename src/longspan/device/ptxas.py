@@ -4,6 +4,8 @@ A `wgmma` finds an operand through a 64-bit descriptor: an address plus a consta
 names the swizzle. Where tiles of two swizzles take turns at one address, `ptxas` 12.8 can lose the
 address from one of the sums. The kernel then gives wrong results, or faults. Which variants do depends
 on dims and strides, so every kernel with two swizzles is assembled again, its sums done as 32-bit halves.
+
+The cases that fail on an H100 with `ptxas` 12.8 pass with 13.4, which Triton 3.9 brings. Releases between are untried.
 """
 
 import hashlib
@@ -16,6 +18,7 @@ from triton.runtime.cache import get_cache_manager
 
 _SUM = re.compile(r"add\.s64\s+(%rd\d+), (%rd\d+), (-?\d+);")
 _WORD = 2**32
+FIRST_SOUND = (13, 4)  # release of `ptxas`
 
 
 def _descriptor_sums(ptx: str) -> dict[str, tuple[int, int]]:
@@ -46,9 +49,15 @@ def in_halves(ptx: str) -> str:
     return _SUM.sub(split, ptx)
 
 
+def assembler_is_faulty() -> bool:
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return tuple(map(int, get_ptxas(90).version.split(".")[:2])) < FIRST_SOUND
+
+
 def _compile(source: Any, target: Any, options: dict[str, Any], **rest: Any) -> Any:
     compiled = triton.compile(source, target, options, **rest)
-    if (target.backend, target.arch) != ("cuda", 90):
+    if (target.backend, target.arch) != ("cuda", 90) or not assembler_is_faulty():
         return compiled
     if "ptx" not in compiled.asm:  # it was cached under TRITON_STORE_BINARY_ONLY
         with triton.knobs.compilation.scope():

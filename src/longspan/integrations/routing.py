@@ -12,20 +12,29 @@ from operator import index
 import torch
 from torch import Tensor
 
-from longspan.ops.attention import library as attention
-from longspan.ops.select import library as select
-from longspan.ops.sparse_mla import library as sparse_mla
-from longspan.ops.swiglu import library as swiglu
+from longspan.choice import which_kernel
+from longspan.ops.attention.api import attention
+from longspan.ops.select.api import select_topk
+from longspan.ops.sparse_mla.api import sparse_mla
+from longspan.ops.swiglu.api import swiglu
 
-# Each asks an operator for its portable kernel, which takes whatever any of its kernels takes.
+# Raises unless the operator's portable kernel takes the call. That one takes whatever any of its kernels does.
+_ask = functools.partial(which_kernel, backend="triton")
+
+
+def _ask_selector(rows: Callable[..., Tensor], heads: int, dim: int, topk: int) -> object:
+    bounds = rows().int()
+    return _ask(select_topk, rows(heads, dim), rows(dim), rows(heads).float(), bounds, bounds, topk)
+
+
 # `rows(*sizes)` is a tensor of no tokens, with the call's device and dtype.
-_REQUESTS: dict[str, Callable[..., str]] = {
-    "attention": lambda rows, dim, value_dim: attention.backend_for(rows(1, dim), rows(1, value_dim), 1.0, "triton"),
-    "select_topk": lambda rows, heads, dim, topk: select.backend_for(rows(heads, dim), rows(dim), topk, "triton"),
-    "sparse_mla": lambda rows, dim, value_dim: sparse_mla.backend_for(
-        rows(1, dim), rows(1, dim), rows(1, 1), value_dim, "triton"
+_REQUESTS: dict[str, Callable[..., object]] = {
+    "attention": lambda rows, dim, value_dim: _ask(attention, rows(1, dim), rows(1, dim), rows(1, value_dim)),
+    "select_topk": _ask_selector,
+    "sparse_mla": lambda rows, dim, value_dim: _ask(
+        sparse_mla, rows(1, dim), rows(1, dim), rows(1, 1).int(), scale=1.0, value_dim=value_dim
     ),
-    "swiglu": lambda rows: swiglu.backend_for(rows(2), "triton"),
+    "swiglu": lambda rows: _ask(swiglu, rows(2)),
 }
 
 
@@ -39,7 +48,7 @@ def takes(operator: str, x: Tensor, *sizes: int) -> bool:
 def _has_kernel(operator: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> bool:
     try:
         _REQUESTS[operator](lambda *shape: torch.empty(0, *shape, device=device, dtype=dtype), *sizes)
-    except ValueError as refusal:
+    except (TypeError, ValueError) as refusal:
         _report_once(f"longspan leaves {operator} to the host, because {refusal}")
         return False
     return True

@@ -8,33 +8,106 @@ from typing import Any
 from torch import Tensor
 
 from longspan.core.checks import INDICES, check_tensor
+from longspan.core.hints import TensorOrPair
 from longspan.core.offsets import check_offsets, ordered_bounds
+from longspan.core.torch_private import outside_graphs
 from longspan.ops.attention import api
 from longspan.parallel import collectives
 from longspan.parallel.rehearsal import rehearsal
-from longspan.parallel.sharding import Sharding, checked_peers, outside_graphs
+from longspan.parallel.sharding import Sharding, checked_peers
 
 
 @outside_graphs
-def attention(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, **options: Any) -> Any:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sharding: Sharding,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    key_spans: None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    return_lse: bool = False,
+    query_chunk_size: int = 512,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> TensorOrPair:
     """`longspan.attention`, taking and returning this rank's rows.
 
-    Offsets are global. `sink` is whole on every rank, and its gradients sum over ranks to the true one.
-    The query heads must be a multiple of the rank count. Padded caches cannot be sharded.
+    Args:
+        q: `[T, H, D]`, this rank's `T` rows. `H` must be a multiple of the rank count.
+        k: `[T, Hkv, D]`.
+        v: `[T, Hkv, Dv]`.
+        sharding: which tokens each rank holds.
+        cu_seqlens_q: `[B + 1]` offsets of the sequences among all ranks' tokens.
+        cu_seqlens_k: the keys' offsets; defaults to `cu_seqlens_q`.
+        key_spans: must be `None`, since a padded cache cannot be sharded.
+        scale: multiplies `q.k`; defaults to `D ** -0.5`.
+        causal: a query sees the keys up to its own position.
+        window: `(left, right)` keeps that many keys on each side of a query's position; -1 is unbounded.
+        softcap: if positive, logits become `softcap * tanh(logit / softcap)`.
+        sink: `[n, H]` or `[H]`, whole on every rank. Its gradients sum over ranks to the true one.
+        return_lse: also return each row's log-sum-exp.
+        query_chunk_size: the query rows that the reference scores at once.
+        deterministic: ask for bitwise repeatable gradients.
+        backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
+
+    Returns:
+        `out [T, H, Dv]`; with `return_lse`, also the float32 log-sum-exp `[T, H]`.
     """
-    if options.get("key_spans") is not None or (isinstance(k, Tensor) and k.dim() == 4):
+    if key_spans is not None or (isinstance(k, Tensor) and k.dim() == 4):
         raise ValueError("k must be packed [tokens, heads, dim] to be sharded, got a padded cache or key_spans")
     peers = checked_peers(sharding, q=q, k=k, v=v)
-    offsets = {name: options.pop(name, None) for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    operator = partial(
+        api.attention, scale=scale, causal=causal, window=window, softcap=softcap, return_lse=return_lse,
+        query_chunk_size=query_chunk_size, deterministic=deterministic, backend=backend,
+    )  # fmt: skip
     with rehearsal():
-        api.attention(q[:0], k[:0], v[:0], **options)
-    _check_offsets(q, peers.layout.total, **offsets)
-    return _by_heads(api.attention, q, k, v, peers, options | offsets)
+        operator(q[:0], k[:0], v[:0], sink=sink)
+    _check_global_offsets(q, peers.layout.total, cu_seqlens_q, cu_seqlens_k)
+    return _by_heads(partial(operator, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k), q, k, v, sink, peers)
 
 
 @outside_graphs
-def range_attention(q: Tensor, k: Tensor, v: Tensor, plan: api.RangePlan, sharding: Sharding, **options: Any) -> Any:
-    """`longspan.range_attention`, taking and returning this rank's rows. `plan` is global; see `attention`."""
+def range_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: api.RangePlan,
+    sharding: Sharding,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    return_lse: bool = False,
+    query_chunk_size: int = 512,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> TensorOrPair:
+    """`longspan.range_attention`, taking and returning this rank's rows.
+
+    Args:
+        q: `[T, H, D]`, this rank's `T` rows. `H` must be a multiple of the rank count.
+        k: `[T, Hkv, D]`.
+        v: `[T, Hkv, Dv]`.
+        plan: from `longspan.plan_ranges`, for all ranks' tokens.
+        sharding: which tokens each rank holds.
+        scale: multiplies `q.k`; defaults to `D ** -0.5`.
+        softcap: if positive, logits become `softcap * tanh(logit / softcap)`.
+        sink: `[n, H]` or `[H]`, whole on every rank. Its gradients sum over ranks to the true one.
+        return_lse: also return each row's log-sum-exp.
+        query_chunk_size: the query rows that the reference scores at once.
+        deterministic: ask for bitwise repeatable gradients.
+        backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
+
+    Returns:
+        `out [T, H, Dv]`; with `return_lse`, also the float32 log-sum-exp `[T, H]`.
+    """
     peers = checked_peers(sharding, q=q, k=k, v=v)
     if not isinstance(plan, api.RangePlan):
         raise TypeError(f"plan must come from plan_ranges, got {type(plan).__name__}")
@@ -43,13 +116,17 @@ def range_attention(q: Tensor, k: Tensor, v: Tensor, plan: api.RangePlan, shardi
             f"plan must be for the sharding's {peers.layout.total} tokens, "
             f"got {plan.query_len} queries and {plan.key_len} keys"
         )
+    operator = partial(
+        api.range_attention, scale=scale, softcap=softcap, return_lse=return_lse,
+        query_chunk_size=query_chunk_size, deterministic=deterministic, backend=backend,
+    )  # fmt: skip
     with rehearsal():
         by_query, by_key = (schedule._replace(tasks=schedule.tasks[:0]) for schedule in plan[:2])
-        api.range_attention(q[:0], k[:0], v[:0], api.RangePlan(by_query, by_key, 0, 0), **options)
-    return _by_heads(partial(api.range_attention, plan=plan), q, k, v, peers, options)
+        operator(q[:0], k[:0], v[:0], api.RangePlan(by_query, by_key, 0, 0), sink=sink)
+    return _by_heads(partial(operator, plan=plan), q, k, v, sink, peers)
 
 
-def _check_offsets(q: Tensor, total: int, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> None:
+def _check_global_offsets(q: Tensor, total: int, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> None:
     if cu_seqlens_q is not None:
         check_offsets("cu_seqlens_q", cu_seqlens_q, q.device)
     if cu_seqlens_k is not None:
@@ -62,8 +139,8 @@ def _check_offsets(q: Tensor, total: int, cu_seqlens_q: Tensor | None, cu_seqlen
 
 
 def _by_heads(
-    operator: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, peers: collectives.Peers, options: dict[str, Any]
-) -> Any:
+    operator: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None, peers: collectives.Peers
+) -> TensorOrPair:
     ranks, heads, key_heads = peers.layout.ranks, q.shape[1], k.shape[1]
     if heads % ranks:
         raise ValueError(f"q's heads must be a multiple of the sharding's {ranks} ranks, got {heads}")
@@ -71,9 +148,8 @@ def _by_heads(
     repeats = math.lcm(key_heads, ranks) // key_heads
     if repeats > 1:
         k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-    if options.get("sink") is not None:
-        options = options | {"sink": options["sink"].chunk(ranks, -1)[peers.rank]}
-    results = operator(*collectives.to_heads(peers, q, k, v), **options)
+    own_sink = None if sink is None else sink.chunk(ranks, -1)[peers.rank]
+    results = operator(*collectives.to_heads(peers, q, k, v), sink=own_sink)
     if isinstance(results, Tensor):
         return collectives.to_tokens(peers, results)[0]
     return collectives.to_tokens(peers, *results)

@@ -4,19 +4,15 @@ from typing import TypeAlias
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.distributed.device_mesh import DeviceMesh
 
 from longspan.core.checks import check_int
 from longspan.core.offsets import check_offsets, ordered_bounds
+from longspan.core.torch_private import outside_graphs
 from longspan.parallel import collectives
 from longspan.parallel.layout import balanced_layout, contiguous_layout
 
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | None"
-
-# Ranks compile different graphs for their different row counts, and a compiler may reorder each in its own way.
-# Outside the graphs, collectives keep program order. Unlike `torch.compiler.disable`, this imports nothing yet.
-outside_graphs = _disable_dynamo
 
 
 class Sharding:
@@ -36,6 +32,9 @@ class Sharding:
         Args:
             total_tokens: over all ranks.
             group: a process group or a one-dimensional device mesh; defaults to the world.
+
+        Returns:
+            The sharding, as this rank sees it.
         """
         total_tokens = check_int("total_tokens", total_tokens, 0)
         group = _process_group(group)
@@ -50,6 +49,9 @@ class Sharding:
             cu_seqlens: `[B + 1]` offsets of the documents. On a GPU, reading them waits for it.
             group: a process group or a one-dimensional device mesh; defaults to the world.
             total_tokens: over all ranks, those outside the offsets included; defaults to the last offset.
+
+        Returns:
+            The sharding, as this rank sees it.
         """
         check_offsets("cu_seqlens", cu_seqlens, None)
         offsets = cu_seqlens.cpu()
@@ -62,6 +64,7 @@ class Sharding:
 
     @property
     def group(self) -> "dist.ProcessGroup":
+        """The ranks that share the tokens."""
         return self._peers.group
 
     @property
@@ -76,6 +79,7 @@ class Sharding:
 
     @property
     def total_tokens(self) -> int:
+        """The token count over all ranks."""
         return self._peers.layout.total
 
     @outside_graphs
@@ -89,7 +93,7 @@ class Sharding:
 
     @outside_graphs
     def gather(self, x: Tensor) -> Tensor:
-        """The whole tensor, in token order, from each rank's rows. The backward sums over ranks in float32."""
+        """`[total_tokens, ...]` in token order, from each rank's rows `x`. The backward sums over ranks in float32."""
         return collectives.gather(checked_peers(self, x=x), x)[0]
 
     def __repr__(self) -> str:

@@ -1,7 +1,5 @@
 """Packed attention and range attention: signatures and validation."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,12 +13,16 @@ from longspan.core.checks import (
     check_tensor,
     checked_float,
 )
+from longspan.core.hints import TensorOrPair
 from longspan.core.offsets import check_offsets, ordered_bounds
 from longspan.core.sinks import checked_sink
 from longspan.ops.attention import library
 from longspan.ops.attention.plan import RangePlan, plan_ranges
+from longspan.ops.attention.problem import Problem
 
 __all__ = ["RangePlan", "attention", "plan_ranges", "range_attention"]
+
+_NO_PLAN = (None, None, None, None)
 
 
 def attention(
@@ -40,7 +42,7 @@ def attention(
     query_chunk_size: int = 512,
     deterministic: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> TensorOrPair:
     """Exact softmax attention over packed sequences.
 
     Args:
@@ -55,6 +57,7 @@ def attention(
         window: `(left, right)` keeps keys `p - left .. p + right`; -1 is unbounded.
         softcap: if positive, logits become `softcap * tanh(logit / softcap)`.
         sink: `[n, H]` or `[H]` extra logits, neither scaled nor capped, that carry no value.
+        return_lse: also return each row's log-sum-exp.
         query_chunk_size: the query rows that the reference scores at once.
         deterministic: ask for bitwise repeatable gradients.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
@@ -67,10 +70,11 @@ def attention(
     return_lse, query_chunk_size, deterministic = _checked_options(return_lse, query_chunk_size, deterministic, backend)
     left, right = _reach(causal, window)
     query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans)
-    out, lse = library.attention(
-        q, k, v, sink, query_offsets, key_bounds, None, None, None, None,
+    problem = Problem(
+        q, k, v, sink, query_offsets, key_bounds, *_NO_PLAN,
         scale, softcap, left, right, query_chunk_size, deterministic, backend,
     )  # fmt: skip
+    out, lse = library.attention(problem)
     return (out, lse) if return_lse else out
 
 
@@ -87,7 +91,7 @@ def range_attention(
     query_chunk_size: int = 512,
     deterministic: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> TensorOrPair:
     """Exact softmax attention in which each query sees the keys that `plan` gives it.
 
     Args:
@@ -95,18 +99,27 @@ def range_attention(
         k: `[Tk, Hkv, D]`.
         v: `[Tk, Hkv, Dv]`.
         plan: from `plan_ranges`, for `Tq` queries and `Tk` keys, on `q`'s device.
+        scale: multiplies `q.k`; defaults to `D ** -0.5`.
+        softcap: if positive, logits become `softcap * tanh(logit / softcap)`.
+        sink: `[n, H]` or `[H]` extra logits, neither scaled nor capped, that carry no value.
+        return_lse: also return each row's log-sum-exp.
+        query_chunk_size: the query rows that the reference scores at once.
+        deterministic: ask for bitwise repeatable gradients.
+        backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
-    The other arguments and the results are those of `attention`.
+    Returns:
+        `out [Tq, H, Dv]`; with `return_lse`, also the float32 log-sum-exp `[Tq, H]`, sinks included.
     """
     check_tensor("k", k, ("tokens", "heads", "dim"), FLOATS)
     _check_operands(q, k, v)
     _check_plan(plan, q, k)
     sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
     return_lse, query_chunk_size, deterministic = _checked_options(return_lse, query_chunk_size, deterministic, backend)
-    out, lse = library.attention(
+    problem = Problem(
         q, k, v, sink, None, None, *plan.by_query, *plan.by_key,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, backend,
     )  # fmt: skip
+    out, lse = library.attention(problem)
     return (out, lse) if return_lse else out
 
 
@@ -125,7 +138,7 @@ def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:
 def _checked_logits(
     q: Tensor, sink: Tensor | None, scale: float | None, softcap: float | None
 ) -> tuple[Tensor | None, float, float]:
-    """Kernels multiply and divide by both numbers in float32. Those near its ends give way to ones that act alike."""
+    """Kernels divide by scale and softcap in float32, so an extreme value is replaced by a safe one that acts alike."""
     sink = checked_sink(sink, q.shape[1], q.device)
     scale = q.shape[2] ** -0.5 if scale is None else checked_float("scale", scale)
     softcap = 0.0 if softcap is None else checked_float("softcap", softcap)

@@ -31,6 +31,7 @@ class RangePlan(NamedTuple):
     key_len: int
 
     def to(self, device: torch.device | str) -> "RangePlan":
+        """The same plan on another device."""
         with torch.inference_mode(False):
             by_query, by_key = (Schedule(tasks.to(device), entries.to(device)) for tasks, entries in self[:2])
         return RangePlan(by_query, by_key, self.query_len, self.key_len)

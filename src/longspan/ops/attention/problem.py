@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from longspan.ops.attention.plan import Schedule
@@ -16,6 +17,10 @@ class Problem(NamedTuple):
     sink: Tensor | None  # [n, H]
     query_offsets: Tensor | None  # [B + 1], ordered and in bounds; None for one sequence
     key_bounds: Tensor | None  # packed: offsets [B + 1]; padded: spans [B, 2]; None for all keys
+    query_tasks: Tensor | None  # a plan's two schedules. It comes with one packed sequence and an unbounded reach
+    query_entries: Tensor | None
+    key_tasks: Tensor | None
+    key_entries: Tensor | None
     scale: float
     softcap: float  # 0 is off
     left: int  # keys visible before and after a query's own position
@@ -23,8 +28,18 @@ class Problem(NamedTuple):
     query_chunk_size: int
     deterministic: bool
     backend: str | None
-    by_query: Schedule | None = None  # a plan comes with one packed sequence, and left and right unbounded
-    by_key: Schedule | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def by_query(self) -> Schedule | None:
+        return _schedule(self.query_tasks, self.query_entries)
+
+    @property
+    def by_key(self) -> Schedule | None:
+        return _schedule(self.key_tasks, self.key_entries)
 
     @property
     def padded(self) -> bool:
@@ -37,3 +52,7 @@ class Problem(NamedTuple):
     @property
     def sequences(self) -> int:
         return 1 if self.query_offsets is None else self.query_offsets.shape[0] - 1
+
+
+def _schedule(tasks: Tensor | None, entries: Tensor | None) -> Schedule | None:
+    return None if tasks is None or entries is None else Schedule(tasks.contiguous(), entries.contiguous())

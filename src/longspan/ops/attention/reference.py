@@ -102,8 +102,11 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
         lse[chunk.rows] = _by_token(chunk_lse)[..., 0]
 
 
-def backward(problem: Problem, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of q, k and v, and each row's `delta = sum(out * grad_out) - grad_lse`."""
+def backward(problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, ...]:
+    """Gradients of q, k and v, and each row's `delta = sum(out * grad_out) - grad_lse`.
+
+    Each chunk is computed afresh, so the rounded `out` and `lse` are not read.
+    """
     grad_q = problem.q.new_zeros(problem.q.shape)
     grad_k, grad_v = grad_lse.new_zeros(problem.k.shape), grad_lse.new_zeros(problem.v.shape)
     delta = -grad_lse

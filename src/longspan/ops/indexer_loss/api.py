@@ -6,7 +6,9 @@ from torch import Tensor
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, INDICES, check_flag, check_not_empty, check_tensor, checked_float
 from longspan.core.sinks import checked_sink
+from longspan.core.torch_private import name_of_group
 from longspan.ops.indexer_loss import library
+from longspan.ops.indexer_loss.problem import Problem
 
 
 def indexer_loss(
@@ -68,11 +70,12 @@ def indexer_loss(
     if head_group is not None and not (dist.is_available() and isinstance(head_group, dist.ProcessGroup)):
         raise TypeError(f"head_group must be None or a ProcessGroup that holds this rank, got {head_group!r}")
 
-    return library.indexer_loss(
+    problem = Problem(
         index_q, index_k, weights, q.detach(), kv.detach(), indices, starts, ends,
         None if sink is None else sink.detach(), None if lse is None else lse.detach(),
-        scale, index_scale, None if head_group is None else head_group.group_name, deterministic, backend,
-    )[0]  # fmt: skip
+        scale, index_scale, None if head_group is None else name_of_group(head_group), deterministic, backend,
+    )  # fmt: skip
+    return library.indexer_loss(problem)[0]
 
 
 def _check_operands(index_q: Tensor, index_k: Tensor, weights: Tensor, q: Tensor, kv: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longspan.core.precision import compute_dtype
+from longspan.core.torch_private import group_named
 
 
 class Problem(NamedTuple):
@@ -27,6 +28,10 @@ class Problem(NamedTuple):
     backend: str | None
 
     @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
     def dtype(self) -> torch.dtype:
         return compute_dtype(torch.promote_types(self.index_q.dtype, self.q.dtype))
 
@@ -36,8 +41,7 @@ class Problem(NamedTuple):
 
     def sum_over_ranks(self, target: Tensor) -> None:
         if self.head_group is not None:
-            group = dist.distributed_c10d._resolve_process_group(self.head_group)  # type: ignore[arg-type,attr-defined,unused-ignore]
-            dist.all_reduce(target, group=group)
+            dist.all_reduce(target, group=group_named(self.head_group))
 
 
 class Results(NamedTuple):

@@ -27,5 +27,5 @@ def quantize_fp8(x: Tensor, *, rotate: bool = True, backend: str | None = None) 
     check_backend(backend)
     if x.shape[-1] == 0:
         raise ValueError(f"x must have a positive last size, got shape {list(x.shape)}")
-    values, scales = library.quantize_fp8((x[:, None] if keys else x).detach(), rotate, backend)
+    values, scales = library.quantize_fp8(library.Problem((x[:, None] if keys else x).detach(), rotate, backend))
     return (values[:, 0], scales[:, 0]) if keys else (values, scales)

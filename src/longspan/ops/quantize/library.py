@@ -1,33 +1,48 @@
-"""fp8 quantisation as a torch.library op, over whichever backend fits."""
+"""The fp8 quantiser's kernel, and the op that runs it."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from longspan.core.backends import choose_backend, limit_obstacle, triton_obstacle, wants_reference
+from longspan.core.backends import limit_obstacle
+from longspan.core.kernels import Kernel, Table
 from longspan.core.operator import Operator
-from longspan.ops.quantize import reference
+from longspan.device.obstacles import triton_obstacle
 
 
-def _forward(x: Tensor, rotate: bool, backend: str | None) -> tuple[Tensor, Tensor]:
-    dim = x.shape[-1]
-    if rotate and dim & (dim - 1):
-        raise ValueError(f"x's last size must be a power of two to rotate it, got {dim}")
-    values, scales = _fake(x)
-    if not wants_reference(backend, x.device):
-        obstacle = triton_obstacle(x) or triton_obstacle(values) or limit_obstacle(("a dim", dim, 256))
-        if choose_backend("quantize_fp8", backend, {"triton": obstacle}) == "triton":
-            from longspan.ops.quantize import triton_kernel
+class Problem(NamedTuple):
+    x: Tensor  # [tokens, heads, dim]
+    rotate: bool
+    backend: str | None
 
-            triton_kernel.quantize(x, rotate, values, scales)
-            return values, scales
-    reference.quantize(x, rotate, values, scales)
-    return values, scales
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
 
 
-def _fake(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _limits(problem: Problem) -> str | None:
+    x = problem.x
+    in_fp8 = triton_obstacle(x) or triton_obstacle(x.new_empty(0, dtype=torch.float8_e4m3fn))
+    return in_fp8 or limit_obstacle(("a dim", x.shape[-1], 256))
+
+
+FORWARD = Table("quantize_fp8", __package__, Kernel("triton_kernel", "triton", (_limits,)))
+
+
+def _outputs(problem: Problem) -> tuple[Tensor, Tensor]:
+    x = problem.x
     return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[:2], dtype=torch.float32)
 
 
-quantize_fp8 = Operator("quantize_fp8", _forward, _fake)
+def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    dim = problem.x.shape[-1]
+    if problem.rotate and dim & (dim - 1):
+        raise ValueError(f"x's last size must be a power of two to rotate it, got {dim}")
+    kernel = FORWARD.module_for(problem)
+    values, scales = _outputs(problem)
+    kernel.quantize(problem.x, problem.rotate, values, scales)
+    return values, scales
+
+
+quantize_fp8 = Operator("quantize_fp8", _forward, _outputs, FORWARD)

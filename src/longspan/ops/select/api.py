@@ -1,7 +1,5 @@
 """The top-k selector and its ranges: signatures and validation."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,14 +13,22 @@ from longspan.core.checks import (
     check_tensor,
     checked_float,
 )
+from longspan.core.hints import TensorOrPair
 from longspan.core.offsets import check_offsets, ordered_bounds
 from longspan.ops.select import library
+from longspan.ops.select.problem import Problem
 
+WORKSPACE_BYTES = 256 * 2**20
 _INT32_MAX = 2**31 - 1
 
 
 def causal_ranges(cu_seqlens: Tensor, query_len: int, *, query_offset: int = 0) -> tuple[Tensor, Tensor]:
     """Each token's keys under a packed causal mask, for the tokens from `query_offset` on.
+
+    Args:
+        cu_seqlens: `[B + 1]` offsets of the sequences.
+        query_len: how many tokens to describe.
+        query_offset: the first of them.
 
     Returns:
         int32 `(starts, ends)` of length `query_len`, on `cu_seqlens`' device: the start of the
@@ -51,10 +57,10 @@ def select_topk(
     scale: float | None = None,
     k_scale: Tensor | None = None,
     query_chunk_size: int | None = None,
-    workspace_bytes: int = 256 * 2**20,
+    workspace_bytes: int = WORKSPACE_BYTES,
     return_scores: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> TensorOrPair:
     """Each query's `topk` best keys by `sum_h weights[t, h] * relu(scale * q[t, h].k[j])`, exactly.
 
     Of equal scores the lower id wins, and NaN ranks as `-inf`. Nothing is differentiable.
@@ -65,10 +71,12 @@ def select_topk(
         weights: `[S, H]`, of any sign.
         starts: `[S]`. Row `t` chooses among keys `starts[t] <= j < ends[t]`, clamped to `0..Sk`.
         ends: `[S]`.
+        topk: how many keys a row keeps.
         scale: positive; defaults to `D ** -0.5`.
         k_scale: `[Sk]`, multiplies each key's scores.
         query_chunk_size: the most rows to score at once.
         workspace_bytes: caps all temporary memory.
+        return_scores: also return the chosen keys' scores.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
@@ -95,8 +103,9 @@ def select_topk(
     check_backend(backend)
     scale = dim**-0.5 if scale is None else checked_float("scale", scale, positive=True)
 
-    ids, scores = library.select_topk(
+    problem = Problem(
         q.detach(), k.detach(), weights.detach(), starts, ends, k_scale,
         topk, scale, query_chunk_size, workspace_bytes, return_scores, backend,
     )  # fmt: skip
+    ids, scores = library.select_topk(problem)
     return (ids, scores) if return_scores else ids

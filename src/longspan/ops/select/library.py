@@ -1,59 +1,62 @@
-"""The selector as a torch.library op, over whichever backend fits."""
+"""The selector's kernels, and the op that runs them."""
 
 import torch
 from torch import Tensor
 
-from longspan.core.backends import (
-    MAX_TOKENS,
-    choose_backend,
-    hopper_obstacle,
-    limit_obstacle,
-    triton_obstacle,
-    wants_reference,
-)
+from longspan.core.backends import MAX_TOKENS, limit_obstacle
+from longspan.core.kernels import REFERENCE, Kernel, Table
 from longspan.core.offsets import upload
 from longspan.core.operator import Operator
 from longspan.core.precision import compute_dtype
+from longspan.device.obstacles import hopper_obstacle, triton_obstacle
 from longspan.ops.select import reference
 from longspan.ops.select.problem import Problem, allocated
 
 
-def backend_for(q: Tensor, k: Tensor, topk: int, backend: str | None) -> str:
-    if wants_reference(backend, q.device):
-        return "reference"
-    obstacle = triton_obstacle(q) or limit_obstacle(
+def _portable_limits(problem: Problem) -> str | None:
+    q = problem.q
+    return triton_obstacle(q) or limit_obstacle(
         ("a head count", q.shape[1], 128),
         ("a head dim", q.shape[2], 256),
-        ("topk", topk, 4096),
-        ("a token count", max(q.shape[0], k.shape[0]), MAX_TOKENS - 1),
+        ("topk", problem.topk, 4096),
+        ("a token count", max(q.shape[0], problem.k.shape[0]), MAX_TOKENS - 1),
     )
-    return choose_backend("select_topk", backend, {"hopper": obstacle or hopper_obstacle(q.device), "triton": obstacle})
 
 
-def _forward(
-    q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, k_scale: Tensor | None,
-    topk: int, scale: float, query_chunk_size: int | None, workspace_bytes: int,
-    return_scores: bool, backend: str | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    chosen = backend_for(q, k, topk, backend)
-    ids, scores = _outputs(q, topk, return_scores)
-    if q.shape[0] == 0 or k.shape[0] == 0:
+# Both choose among scores from the same portable kernel.
+FORWARD = Table(
+    "select_topk",
+    __package__,
+    Kernel("hopper_choose", "hopper", (_portable_limits, lambda problem: hopper_obstacle(problem.device))),
+    Kernel("triton_choose", "triton", (_portable_limits,)),
+)
+
+
+def _outputs(problem: Problem) -> tuple[Tensor, Tensor]:
+    q = problem.q
+    ids = q.new_empty((q.shape[0], 1, problem.topk), dtype=torch.int32)
+    return ids, q.new_empty(ids.shape if problem.return_scores else 0, dtype=compute_dtype(q.dtype))
+
+
+def _with_ranges_uploaded(problem: Problem) -> Problem:
+    starts, ends, device = problem.starts, problem.ends, problem.device
+    spent = sum(allocated(bounds.nbytes) for bounds in (starts, ends) if bounds.device != device)
+    return problem._replace(starts=upload(starts, device), ends=upload(ends, device), spent_bytes=spent)
+
+
+def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    kernel = FORWARD.choose(problem)
+    ids, scores = _outputs(problem)
+    if problem.q.shape[0] == 0 or problem.k.shape[0] == 0:
         return ids.fill_(-1), scores.fill_(-torch.inf)
-    spent = sum(allocated(bounds.nbytes) for bounds in (starts, ends) if bounds.device != q.device)
-    starts, ends = upload(starts, q.device), upload(ends, q.device)
-    problem = Problem(q, k, weights, starts, ends, k_scale, topk, scale, query_chunk_size, workspace_bytes, spent)
-    if chosen == "reference":
-        reference.select(problem, ids, scores if return_scores else None)
+    arguments = _with_ranges_uploaded(problem), ids, scores if problem.return_scores else None
+    if kernel is REFERENCE:
+        reference.select(*arguments)
     else:
         from longspan.ops.select import triton_select
 
-        triton_select.select(problem, ids, scores if return_scores else None, chosen)
+        triton_select.select(*arguments, kernel.backend)
     return ids, scores
 
 
-def _outputs(q: Tensor, topk: int, return_scores: bool) -> tuple[Tensor, Tensor]:
-    ids = q.new_empty((q.shape[0], 1, topk), dtype=torch.int32)
-    return ids, q.new_empty(ids.shape if return_scores else 0, dtype=compute_dtype(q.dtype))
-
-
-select_topk = Operator("select_topk", _forward, lambda *args: _outputs(args[0], args[6], args[10]))
+select_topk = Operator("select_topk", _forward, _outputs, FORWARD)

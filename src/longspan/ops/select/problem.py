@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -16,7 +17,13 @@ class Problem(NamedTuple):
     scale: float
     query_chunk_size: int | None
     workspace_bytes: int
-    spent_bytes: int  # of the workspace, before the backend starts
+    return_scores: bool
+    backend: str | None
+    spent_bytes: int = 0  # of the workspace, before the backend starts
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
 
     def chunk_rows(self, bytes_per_row: int, fixed_bytes: int = 0) -> int:
         """The most rows that a backend with these needs may take at once."""

@@ -1,13 +1,13 @@
 """Sparse MLA: signature and validation."""
 
-from typing import Any
-
 from torch import Tensor
 
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, INDICES, check_flag, check_int, check_not_empty, check_tensor, checked_float
+from longspan.core.hints import TensorOrPair
 from longspan.core.sinks import checked_sink
 from longspan.ops.sparse_mla import library
+from longspan.ops.sparse_mla.problem import Problem
 
 
 def sparse_mla(
@@ -21,7 +21,7 @@ def sparse_mla(
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> TensorOrPair:
     """Exact softmax attention of each query over the keys that its ids name.
 
     Args:
@@ -31,6 +31,7 @@ def sparse_mla(
         scale: multiplies `q.k`. It has no default, because `D ** -0.5` is wrong for absorbed MLA.
         value_dim: the leading features of a key that are also its value.
         sink: `[n, H]` or `[H]` extra logits, not scaled, that carry no value.
+        return_lse: also return each row's log-sum-exp.
         deterministic: ask for bitwise repeatable gradients.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
@@ -52,5 +53,5 @@ def sparse_mla(
     deterministic = check_flag("deterministic", deterministic)
     sink = checked_sink(sink, q.shape[1], q.device)
     scale = checked_float("scale", scale)
-    out, lse = library.sparse_mla(q, kv, indices, sink, scale, value_dim, deterministic, backend)
+    out, lse = library.sparse_mla(Problem(q, kv, indices, sink, scale, value_dim, deterministic, backend))
     return (out, lse) if return_lse else out

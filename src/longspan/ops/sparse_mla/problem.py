@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -12,8 +13,12 @@ class Problem(NamedTuple):
     sink: Tensor | None  # [n, H]
     scale: float
     value_dim: int
-    deterministic: bool  # asked for by the call or by torch's global switch
+    deterministic: bool  # in the backward, also if torch's global switch is on
     backend: str | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
 
     @property
     def groups(self) -> int:

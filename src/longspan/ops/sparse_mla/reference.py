@@ -72,8 +72,11 @@ def _add_rows(total: Tensor, places: Tensor, rows: Tensor, deterministic: bool) 
         total.index_add_(0, places, rows)
 
 
-def backward(problem: Problem, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`."""
+def backward(problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, ...]:
+    """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`.
+
+    Each chunk is computed afresh, so the rounded `out` and `lse` are not read.
+    """
     grad_q, grad_kv = problem.q.new_zeros(problem.q.shape), grad_lse.new_zeros(problem.kv.shape)
     delta = -grad_lse
     group = torch.arange(problem.groups, device=grad_q.device)[:, None]

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, check_flag, check_tensor, checked_float, plain
-from longspan.ops.swiglu import library, reference
+from longspan.ops.swiglu import library
+from longspan.ops.swiglu.problem import Problem
 
 
 def checked_options(
@@ -41,8 +42,10 @@ def swiglu(
 
     Args:
         x: `[..., 2 * I]`, holding gate and up.
+        alpha: multiplies the gate inside the sigmoid.
         limit: if given, gate is clamped from above and up from both sides. The gradient passes
             at the limit and is zero beyond it.
+        up_bias: added to up after the clamp.
         interleaved: gate is the even columns and up the odd ones; otherwise gate is the first half.
         out_dtype: defaults to `x`'s.
         backend: `None` is the fused kernel in eager mode on a GPU, and the plain expression on
@@ -55,8 +58,7 @@ def swiglu(
     if x.dim() == 0 or x.shape[-1] % 2:
         raise ValueError(f"x must have shape [..., 2 * I], with an even last size, got {list(x.shape)}")
     options = checked_options(alpha, limit, up_bias, interleaved, out_dtype, backend)
-    run = library.swiglu if library.backend_for(x, backend) == "triton" else reference.swiglu
-    return run(x, *options, out_dtype or x.dtype)
+    return library.swiglu(Problem(x, *options, out_dtype or x.dtype, backend))
 
 
 def swiglu7(
@@ -67,5 +69,16 @@ def swiglu7(
     *,
     backend: str | None = None,
 ) -> Tensor:
-    """The activation of GPT-OSS and MAGI-2: `swiglu` with interleaved columns and `up_bias=1.0`."""
+    """The activation of GPT-OSS and MAGI-2: `swiglu` with interleaved columns and `up_bias=1.0`.
+
+    Args:
+        x: `[..., 2 * I]`. Gate is the even columns, and up the odd ones.
+        alpha: multiplies the gate inside the sigmoid.
+        limit: gate is clamped from above and up from both sides; `None` for no clamp.
+        out_dtype: defaults to `x`'s.
+        backend: `None`, `"reference"` or `"triton"`, as for `swiglu`.
+
+    Returns:
+        `[..., I]`.
+    """
     return swiglu(x, alpha=alpha, limit=limit, up_bias=1.0, interleaved=True, out_dtype=out_dtype, backend=backend)

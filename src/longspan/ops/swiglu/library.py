@@ -1,64 +1,46 @@
-"""The fused SwiGLU kernel as a differentiable torch.library op."""
-
-import functools
-from types import ModuleType
-from typing import Any
+"""The fused SwiGLU kernel, and the op that runs it. The reference needs no op: autograd differentiates it."""
 
 import torch
 from torch import Tensor
 
-from longspan.core.backends import choose_backend, triton_obstacle, wants_reference
-from longspan.core.operator import Operator
+from longspan.core.kernels import REFERENCE, Kernel, Table
+from longspan.core.operator import Backward, Operator
+from longspan.device.obstacles import triton_obstacle
+from longspan.ops.swiglu import reference
+from longspan.ops.swiglu.problem import Problem
+
+# One kernel serves both directions.
+KERNELS = Table(
+    "swiglu", __package__, Kernel("triton_kernel", "triton", (lambda problem: triton_obstacle(problem.x, (3, 2)),))
+)
 
 
-def backend_for(x: Tensor, backend: str | None) -> str:
-    if wants_reference(backend, x.device):
-        return "reference"
-    if torch.compiler.is_compiling():  # Triton is consulted when the op runs, not while tracing
-        return "reference" if backend is None else choose_backend("swiglu", backend, {"triton": None})
-    return choose_backend("swiglu", backend, {"triton": triton_obstacle(x, (3, 2))})
+def swiglu(problem: Problem) -> Tensor:
+    fused.answer_if_asked(problem)
+    if torch.compiler.is_compiling():  # a named backend is checked when the op runs: Triton cannot be traced
+        plain = problem.backend in (None, "reference")
+    else:
+        plain = KERNELS.choose(problem) is REFERENCE
+    return reference.swiglu(problem) if plain else fused(problem)
 
 
-@functools.cache
-def _kernels(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    backend_for(torch.empty(0, device=device, dtype=dtype), "triton")
-    from longspan.ops.swiglu import triton_kernel
-
-    return triton_kernel
+def _launch(problem: Problem, grad_out: Tensor | None, result: Tensor) -> Tensor:
+    options = problem.alpha, problem.limit, problem.up_bias, problem.interleaved
+    KERNELS.module_for(problem).run(problem.x, grad_out, result, *options)
+    return result
 
 
-def _forward(
-    x: Tensor, alpha: float, limit: float | None, up_bias: float, interleaved: bool, out_dtype: torch.dtype
-) -> Tensor:
-    out = _forward_fake(x, alpha, limit, up_bias, interleaved, out_dtype)
-    _kernels(x.device, x.dtype).run(x, None, out, alpha, limit, up_bias, interleaved)
-    return out
+def _output(problem: Problem) -> Tensor:
+    x = problem.x
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=problem.out_dtype)
 
 
-def _forward_fake(x: Tensor, *options: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=options[-1])
+def _forward(problem: Problem) -> Tensor:
+    return _launch(problem, None, _output(problem))
 
 
-def _gradient(
-    x: Tensor, grad_out: Tensor, alpha: float, limit: float | None, up_bias: float, interleaved: bool
-) -> Tensor:
-    grad_x = _gradient_fake(x)
-    _kernels(x.device, x.dtype).run(x, grad_out.contiguous(), grad_x, alpha, limit, up_bias, interleaved)
-    return grad_x
+def _backward(problem: Problem, grad_out: Tensor) -> list[Tensor]:
+    return [_launch(problem, grad_out.contiguous(), problem.x.new_empty(problem.x.shape))]
 
 
-def _gradient_fake(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0])
-    ctx.options = inputs[1:-1]
-
-
-def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    return swiglu_backward(*ctx.saved_tensors, grad_out, *ctx.options), *[None] * 5
-
-
-swiglu_backward = Operator("swiglu_backward", _gradient, _gradient_fake)
-swiglu = Operator("swiglu", _forward, _forward_fake, _save, _backward)
+fused = Operator("swiglu", _forward, _output, KERNELS, Backward(_backward, KERNELS, ("x",), ("out",)))

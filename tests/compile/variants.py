@@ -1,0 +1,134 @@
+"""Every combination of the choices that select a compiled variant, traced by Triton's front end for sm_90.
+
+`python -m tests.compile.variants` prints each branch of a kernel that none of them reaches.
+"""
+
+import ast
+import importlib
+import itertools
+import pkgutil
+
+import torch
+import triton
+
+import longspan
+from tests.compile.offline import pretend, stop_after_the_front_end
+
+HALVES, YES_NO = (torch.bfloat16, torch.float16), (False, True)
+DTYPES = {"hopper": HALVES, "triton": (*HALVES, torch.float32)}
+LAYOUTS = ("one sequence", "packed", "padded", "padded with spans", "plan")
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, requires_grad=dtype.itemsize > 1)
+
+
+def combinations(**choices):
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def attend(backend, dtype, dim, layout, softcap=None, sink=False, queries=256, keys=256, scale=0.1):
+    q, k = empty(queries, 4, dim, dtype=dtype), empty(keys, 2, dim, dtype=dtype)
+    options = {"scale": scale, "softcap": softcap, "sink": empty(4) if sink else None, "backend": backend}
+    if layout != "one sequence" and layout != "plan":
+        options["cu_seqlens_q"] = torch.tensor([0, queries])
+    if layout.startswith("padded"):
+        k, options["key_spans"] = k[None], torch.tensor([[0, keys]]) if layout.endswith("spans") else None
+    if layout == "plan":
+        ranges = torch.tensor([[0, 200]])
+        out = longspan.range_attention(q, k, k, longspan.plan_ranges(ranges, ranges, queries, keys), **options)
+    else:
+        out = longspan.attention(q, k, k, **options)
+    if queries == keys:
+        out.backward(out.detach())
+
+
+def attention():
+    for backend, dtypes in DTYPES.items():
+        dims = (64, 128) if backend == "hopper" else (48,)
+        for each in combinations(dtype=dtypes, dim=dims, layout=LAYOUTS, softcap=(None, 30.0), sink=YES_NO):
+            attend(backend, **each)
+    for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(512, 4096)):
+        attend("triton", torch.bfloat16, 64, queries=1, **each)
+    for queries in (1, 512):
+        attend("triton", torch.bfloat16, 64, "packed", queries=queries, keys=512, scale=-0.1)
+    q, k = empty(1, 4, 64), empty(512, 2, 64)
+    longspan.attention(q, k, k, window=(127, 0), sink=empty(4), backend="triton")  # too few keys to split
+
+
+def sparse_mla():
+    for backend, dtypes in DTYPES.items():
+        portable = backend == "triton"
+        for dtype, dim, sink, queries, deterministic in itertools.product(
+            dtypes, (512, 576), YES_NO, (1, 512)[not portable :], YES_NO[: 1 + portable]
+        ):
+            q, ids = empty(queries, 64, dim, dtype=dtype), torch.zeros(queries, 1, 512, dtype=torch.int32)
+            options = {"sink": empty(64) if sink else None, "deterministic": deterministic, "backend": backend}
+            out = longspan.sparse_mla(q, empty(64, 1, dim, dtype=dtype), ids, scale=0.1, value_dim=512, **options)
+            out.backward(out.detach())
+        many = torch.empty(2**17, 1, 576, dtype=torch.bfloat16, requires_grad=True)  # more keys than L2 holds
+        q, ids = empty(4096, 16, 576, dtype=many.dtype), torch.zeros(4096, 1, 2048, dtype=torch.int32)
+        out = longspan.sparse_mla(q, many, ids, scale=0.1, value_dim=512, backend=backend)
+        out.backward(out.detach())
+
+
+def select():
+    for backend, dtype, queries, keys, extras in itertools.product(
+        DTYPES, (torch.bfloat16, torch.float8_e4m3fn, torch.float32), (1, 128), (1024, 2**15, 2**18), YES_NO
+    ):
+        q, k, bounds = empty(queries, 32, 128, dtype=dtype), empty(keys, 128, dtype=dtype), torch.zeros(queries).int()
+        options = {"k_scale": empty(keys) if extras else None, "return_scores": extras, "backend": backend}
+        longspan.select_topk(q, k, empty(queries, 32), bounds, bounds, 2048, **options)
+    for queries in (1, 128):  # sizes that fill no tile
+        q, bounds = empty(queries, 3, 47), torch.zeros(queries).int()
+        longspan.select_topk(q, empty(1024, 47), empty(queries, 3), bounds, bounds, 8, backend="triton")
+
+
+def indexer_loss():
+    bounds, ids = torch.zeros(256, dtype=torch.int32), torch.zeros(256, 1, 512, dtype=torch.int32)
+    stages = ({"indices": ids}, {"starts": bounds, "ends": bounds})
+    given = ({}, {"sink": empty(128)}, {"lse": empty(256, 128)})
+    for dtype, stage, extra, deterministic in itertools.product(DTYPES["triton"], stages, given, YES_NO):
+        dim = 128 if deterministic else 48
+        shapes = ((256, 32, dim), (256, dim), (256, 32), (256, 128, 576), (256, 1, 576))
+        operands = [empty(*shape, dtype=dtype) for shape in shapes]
+        options = stage | extra | {"deterministic": deterministic, "backend": "triton"}
+        loss = longspan.indexer_loss(*operands, scale=0.1, **options)
+        loss.backward(loss.detach())
+
+
+def elementwise():
+    for dtype in DTYPES["triton"]:
+        for each in combinations(limit=(None, 7.0), interleaved=YES_NO):
+            out = longspan.swiglu(empty(4, 256, dtype=dtype), **each, backend="triton")
+            out.backward(out.detach())
+        for rotate in YES_NO:
+            longspan.quantize_fp8(empty(4, 128, dtype=dtype), rotate=rotate, backend="triton")
+
+
+def jit_functions():
+    names = [module.name for module in pkgutil.walk_packages(longspan.__path__, "longspan.")]
+    modules = [importlib.import_module(name) for name in names if name.startswith(("longspan.ops", "longspan.device"))]
+    return {x for module in modules for x in vars(module).values() if isinstance(x, triton.JITFunction)}
+
+
+def branches(function):
+    """The last statement of its body, and the start of each arm of each `if`."""
+    definition = function.parse().body[0]
+    yield definition.body[-1]
+    for node in ast.walk(definition):
+        if isinstance(node, ast.If):
+            yield from node.body[:1] + node.orelse[:1]
+        elif isinstance(node, ast.IfExp):
+            yield from (node.body, node.orelse)
+
+
+if __name__ == "__main__":
+    pretend("sm_90")
+    traced = stop_after_the_front_end()
+    for calls in (attention, sparse_mla, select, indexer_loss, elementwise):
+        calls()
+    for function in jit_functions():
+        for node in branches(function):
+            if (function.fn, node.lineno, node.col_offset) not in traced:
+                print(f"{function.fn.__module__}.{function.fn.__name__}: {ast.unparse(node).splitlines()[0]}")
