@@ -25,7 +25,7 @@ class ScoreProducts(TorchDispatchMode):
 
 @on("reference")
 def test_1025_queries_go_as_512_512_1_against_their_own_sequence(site):
-    inputs = operands(site, 1030, 800, dim=24, value_dim=8)
+    inputs = operands(site, 1030, 800, heads=2, dim=24, value_dim=8)
     offsets = {"cu_seqlens_q": site.ints([0, 1025, 1030]), "cu_seqlens_k": site.ints([0, 700, 800])}
     with ScoreProducts(24) as products:
         attend(site, **offsets)(**inputs)

@@ -118,7 +118,7 @@ def test_no_ranges(site, queries, keys):
 
 @on("reference")
 def test_chunks_score_only_the_listed_keys_whatever_the_strides(site):
-    inputs = {name: strided(x) for name, x in operands(site, 300, 90, dim=24, value_dim=8).items()}
+    inputs = {name: strided(x) for name, x in operands(site, 300, 90, heads=2, dim=24, value_dim=8).items()}
     plan = longspan.plan_ranges(*ranges_of([(0, 290, 5, 25), (0, 290, 60, 70)]), 300, 90).to(site.device)
     with ScoreProducts(24) as products:
         longspan.range_attention(**inputs, plan=plan, query_chunk_size=200, backend="reference")

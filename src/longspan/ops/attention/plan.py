@@ -1,7 +1,7 @@
 """Range plans: a mask given as pairs of ranges, turned into the tiles that kernels walk.
 
-The row axis is cut at every range's ends into segments, whose rows all see the same columns. Those
-columns are merged into maximal intervals, and the intervals are cut into entries.
+`segments.py` finds the runs of rows that see the same columns. Here their rows are cut into tasks, and their
+intervals of columns into entries.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from longspan.core.backends import MAX_TOKENS
 from longspan.core.checks import INDICES, check_int, check_tensor
+from longspan.ops.attention.segments import Intervals, enumerated, first_places, segments_of
 
 TILE = 128  # the most rows in a task, and the most columns in an entry
 
@@ -75,81 +76,20 @@ def _checked_ranges(name: str, ranges: Tensor, length_name: str, length: int) ->
     return bounds
 
 
-class _Intervals(NamedTuple):
-    """Half-open intervals of columns, each on some owner's list."""
-
-    owner: Tensor
-    start: Tensor
-    end: Tensor
-
-    def where(self, chosen: Tensor) -> "_Intervals":
-        places = chosen.nonzero()[:, 0]
-        return _Intervals(*(field[places] for field in self))
-
-
-def _offsets(counts: Tensor) -> Tensor:
-    return counts.cumsum(0) - counts
-
-
-def _enumerated(counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Every (i, j) with j < counts[i], in order."""
-    total = int(counts.sum())
-    if total >= 2**31:
-        raise ValueError(f"q_ranges and k_ranges must make fewer than 2^31 tiles, got {total}")
-    outer = torch.repeat_interleave(counts, output_size=total)
-    return outer, torch.arange(total) - _offsets(counts)[outer]
-
-
-def _union(*parts: _Intervals) -> _Intervals:
-    """Each owner's maximal intervals, sorted. Owners are laid end to end on one line, too far apart to touch."""
-    owner, start, end = (torch.cat(fields) for fields in zip(*parts, strict=True))
-    low, order = (owner * MAX_TOKENS + start).sort()
-    high = (owner * MAX_TOKENS + end)[order].cummax(0).values
-    opens = low > high.roll(1)
-    opens[:1] = True
-    low, high = low[opens], high[opens.roll(-1)]
-    return _Intervals(low // MAX_TOKENS, low % MAX_TOKENS, high % MAX_TOKENS)
-
-
-def _columns_by_segment(low: Tensor, high: Tensor, start: Tensor, end: Tensor) -> _Intervals:
-    """Each segment's union, where segments `low..high` see columns `start..end`.
-
-    Listing every pair under each of its segments is quadratic for nested ranges. Here a pair goes to at
-    most two nodes a level of a binary tree over the segments, and lists merge on their way down.
-    """
-    if len(low) == 0:
-        return _Intervals(low, start, end)
-    left, right = _Intervals(low, start, end).where(low % 2 == 1), _Intervals(high - 1, start, end).where(high % 2 == 1)
-    low, high = (low + 1) // 2, high // 2
-    rising = (low < high).nonzero()[:, 0]
-    parents = _columns_by_segment(low[rising], high[rising], start[rising], end[rising])
-    return _union(left, right, *(parents._replace(owner=2 * parents.owner + child) for child in (0, 1)))
-
-
-def _join_equal_neighbours(cuts: Tensor, lists: _Intervals) -> tuple[Tensor, _Intervals]:
-    counts = torch.bincount(lists.owner, minlength=len(cuts) - 1)
-    twin = torch.arange(len(lists.owner)) - counts[lists.owner]  # the same place in an equally long list before
-    kept = counts != counts.roll(1)
-    kept[:1] = True
-    kept[lists.owner[(lists.start != lists.start[twin]) | (lists.end != lists.end[twin])]] = True
-    lists = lists.where(kept[lists.owner])
-    return torch.cat([cuts[:-1][kept], cuts[-1:]]), lists._replace(owner=kept.cumsum(0)[lists.owner] - 1)
-
-
-def _listed_entries(lists: _Intervals, segments: int) -> tuple[Tensor, Tensor]:
+def _listed_entries(lists: Intervals, segments: int) -> tuple[Tensor, Tensor]:
     """Entries of their own for each segment, and its (begin, whole_end, end) among them."""
     length = lists.end - lists.start
-    interval, step = _enumerated((length + TILE - 1) // TILE)
+    interval, step = enumerated((length + TILE - 1) // TILE)
     first = lists.start[interval] + step * TILE
     count = (lists.end[interval] - first).clamp(max=TILE)
     kind = 2 * lists.owner[interval] + (count < TILE)
     whole, partial = torch.bincount(kind, minlength=2 * segments).view(segments, 2).unbind(1)
-    begin = _offsets(whole + partial)
+    begin = first_places(whole + partial)
     entries = torch.stack([first, count], 1)[kind.argsort(stable=True)]
     return entries, torch.stack([begin, begin + whole, begin + whole + partial], 1)
 
 
-def _chained_entries(lists: _Intervals) -> tuple[Tensor, Tensor]:
+def _chained_entries(lists: Intervals) -> tuple[Tensor, Tensor]:
     """Entries for segments that see one interval each, and each interval's (begin, whole_end, end).
 
     Intervals with a common start or end, and the same length modulo TILE, read tails of one chain: whole
@@ -166,25 +106,22 @@ def _chained_entries(lists: _Intervals) -> tuple[Tensor, Tensor]:
     names, chain, longest = by_start if share_starts else by_end
     anchor, tail = names // TILE, names % TILE
     sizes = longest + (tail > 0)
-    link, step = _enumerated(sizes)
+    link, step = enumerated(sizes)
     far = tail[link] + (longest[link] - step) * TILE  # from the anchor to the entry's far side
     count = far.clamp(max=TILE)
     first = anchor[link] + (far - count if share_starts else -far)
-    whole_end = (_offsets(sizes) + longest)[chain]
+    whole_end = (first_places(sizes) + longest)[chain]
     return torch.stack([first, count], 1), torch.stack([whole_end - whole, whole_end, whole_end + (remainder > 0)], 1)
 
 
 def _schedule(rows: Tensor, columns: Tensor, row_len: int) -> Schedule:
-    cuts = torch.cat([rows.flatten(), torch.tensor([0, row_len])]).unique()
-    low, high = torch.searchsorted(cuts, rows.contiguous())
-    cuts, lists = _join_equal_neighbours(cuts, _columns_by_segment(low, high, columns[0], columns[1]))
-
+    cuts, lists = segments_of(rows, columns, row_len)
     alone = torch.bincount(lists.owner)[lists.owner] == 1
     listed, spans = _listed_entries(lists.where(~alone), len(cuts) - 1)
     chained, chained_spans = _chained_entries(lists.where(alone))
     spans[lists.owner[alone]] = chained_spans + len(listed)
 
-    segment, step = _enumerated((cuts.diff() + TILE - 1) // TILE)
+    segment, step = enumerated((cuts.diff() + TILE - 1) // TILE)
     first = cuts[segment] + step * TILE
     tasks = torch.column_stack([first, (cuts[segment + 1] - first).clamp(max=TILE), spans[segment]])
     # A long task that starts late would finish alone. The others stay in row order, which shares cached keys.

@@ -68,13 +68,23 @@ def _by_head(problem: Problem, tokens: Tensor) -> Tensor:
     return wide.transpose(0, 1).unflatten(0, (problem.k.shape[-2], -1))
 
 
+def _times_shared(by_query: Tensor, by_key: Tensor) -> Tensor:
+    """A key head's queries go as the rows of one product. Broadcasting would copy the keys for each query head."""
+    return exact_matmul(by_query.flatten(1, 2), by_key[:, 0]).unflatten(1, by_query.shape[1:3])
+
+
+def _summed_by_key(weights: Tensor, by_query: Tensor) -> Tensor:
+    """[keys, Hkv, dim]: each key's weighted sum over the queries of all its heads."""
+    return exact_matmul(weights.flatten(1, 2).mT, by_query.flatten(1, 2)).transpose(0, 1)
+
+
 def _by_token(heads: Tensor) -> Tensor:
     return heads.flatten(0, 1).transpose(0, 1)
 
 
 def _softmax(problem: Problem, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """Probabilities, `lse` [..., rows, 1] and, with a softcap, the tanh of the logits."""
-    logits = exact_matmul(q, k.mT).mul_(problem.scale)
+    logits = _times_shared(q, k.mT).mul_(problem.scale)
     squashed = None
     if problem.softcap:
         squashed = logits.div_(problem.softcap).tanh_()
@@ -98,7 +108,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
         q = _by_head(problem, problem.q[chunk.rows])
         k, v = _by_head(problem, problem.k[chunk.keys]), _by_head(problem, problem.v[chunk.keys])
         probabilities, chunk_lse, _ = _softmax(problem, chunk, q, k)
-        out[chunk.rows] = _by_token(exact_matmul(probabilities, v))
+        out[chunk.rows] = _by_token(_times_shared(probabilities, v))
         lse[chunk.rows] = _by_token(chunk_lse)[..., 0]
 
 
@@ -115,14 +125,14 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_
         k, v = _by_head(problem, problem.k[chunk.keys]), _by_head(problem, problem.v[chunk.keys])
         probabilities, _, squashed = _softmax(problem, chunk, q, k)
 
-        grad_probabilities = exact_matmul(upstream, v.mT)
+        grad_probabilities = _times_shared(upstream, v.mT)
         delta[chunk.rows] += _by_token((probabilities * grad_probabilities).sum(-1))
         grad_logits = grad_probabilities.sub_(_by_head(problem, delta[chunk.rows, :, None]))
         grad_scores = grad_logits.mul_(probabilities).mul_(problem.scale)
         if squashed is not None:
             grad_scores *= 1 - squashed.square()
 
-        grad_q[chunk.rows] = _by_token(exact_matmul(grad_scores, k))
-        grad_k[chunk.keys] += exact_matmul(grad_scores.mT, q).sum(1).transpose(0, 1)
-        grad_v[chunk.keys] += exact_matmul(probabilities.mT, upstream).sum(1).transpose(0, 1)
+        grad_q[chunk.rows] = _by_token(_times_shared(grad_scores, k))
+        grad_k[chunk.keys] += _summed_by_key(grad_scores, q)
+        grad_v[chunk.keys] += _summed_by_key(probabilities, upstream)
     return grad_q, grad_k.to(problem.k.dtype), grad_v.to(problem.v.dtype), delta

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from longspan.core.chunks import chunks_of_ranges
 from longspan.core.precision import exact_matmul
 from longspan.core.sinks import merged_sink, softmax_share
 from longspan.ops.indexer_loss.problem import Gradients, Problem, Results
@@ -16,7 +17,7 @@ HEAD_BLOCK = 8
 
 
 class Chunk(NamedTuple):
-    rows: slice
+    rows: Tensor | slice
     keys: Tensor | slice  # each row's own ids [rows, slots], or the span that all the rows share
     hidden: Tensor  # [rows, slots]
 
@@ -40,22 +41,19 @@ class Chunk(NamedTuple):
 def _chunks(problem: Problem) -> Iterator[Chunk]:
     """The cuts do not depend on attention's head count, which may differ between ranks."""
     indices, keys = problem.indices, len(problem.kv)
+    if indices is None:
+        starts, ends = problem.starts, problem.ends
+        assert starts is not None and ends is not None
+        for rows, span in chunks_of_ranges(starts, ends, keys, MOST_ROWS, CHUNK_ELEMENTS // HEAD_BLOCK):
+            key = torch.arange(span.start, span.stop, device=starts.device)
+            yield Chunk(rows, span, (key < starts[rows, None]) | (key >= ends[rows, None]))
+        return
     widest = max(problem.kv.shape[2], problem.index_k.shape[1], HEAD_BLOCK)
-    row_elements = keys * HEAD_BLOCK if indices is None else indices.shape[2] * widest
-    step = min(max(CHUNK_ELEMENTS // row_elements, 1), MOST_ROWS)
+    step = min(max(CHUNK_ELEMENTS // (indices.shape[2] * widest), 1), MOST_ROWS)
     for first in range(0, len(problem.q), step):
-        rows = slice(first, first + step)
-        if indices is not None:
-            ids = indices[rows, 0].long()
-            hidden = (ids < 0) | (ids >= keys)
-            yield Chunk(rows, ids.masked_fill(hidden, 0), hidden)
-            continue
-        assert problem.starts is not None and problem.ends is not None
-        starts, ends = problem.starts[rows, None], problem.ends[rows, None]
-        low, high = int(starts.min()), int(ends.max())
-        if low < high:
-            key = torch.arange(low, high, device=starts.device)
-            yield Chunk(rows, slice(low, high), (key < starts) | (key >= ends))
+        ids = indices[first : first + step, 0].long()
+        hidden = (ids < 0) | (ids >= keys)
+        yield Chunk(slice(first, first + step), ids.masked_fill(hidden, 0), hidden)
 
 
 def _head_blocks(queries: Tensor) -> list[slice]:
@@ -118,8 +116,8 @@ def backward(problem: Problem, upstream: Tensor, score_lse: Tensor, mass: Tensor
         for heads in _head_blocks(index_q):
             queries = index_q[rows, heads].to(dtype).nan_to_num(0, 0, 0)
             dots = exact_matmul(queries, keys.mT).relu_()
-            grad_weights[rows, heads] = (grad_scores * dots).sum(2)
+            grad_weights[rows, heads] = (grad_scores * dots).sum(2).to(weights.dtype)
             grad_dots = (grad_scores * weights[rows, heads, None].to(dtype)).masked_fill_(hidden | (dots == 0), 0)
-            grad_q[rows, heads] = exact_matmul(grad_dots, keys)
+            grad_q[rows, heads] = exact_matmul(grad_dots, keys).to(index_q.dtype)
             chunk.add_key_gradient(grad_k, grad_dots, queries)
     return grad_q, grad_k.to(index_k.dtype), grad_weights

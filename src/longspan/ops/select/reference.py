@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from longspan.core.chunks import chunks_of_ranges
 from longspan.core.precision import compute_dtype, exact_matmul
 from longspan.ops.select.problem import Problem
 
@@ -11,10 +12,10 @@ MOST_ROWS = 512  # more would take memory and save no time
 _SORT_BYTES = 72  # per candidate: its score and id, their copies and the sort's own buffers
 
 
-def _scores(problem: Problem, rows: slice, keys: slice) -> Tensor:
+def _scores(problem: Problem, rows: Tensor, keys: slice) -> Tensor:
     dtype = compute_dtype(problem.q.dtype)
     k = problem.k[keys].to(dtype)
-    scores = k.new_zeros(len(problem.q[rows]), len(k))
+    scores = k.new_zeros(len(rows), len(k))
     for head in range(problem.q.shape[1]):
         dots = exact_matmul(problem.q[rows, head].to(dtype), k.T)
         scores += dots.relu_().mul_(problem.weights[rows, head, None].to(dtype))
@@ -34,8 +35,7 @@ def _best(scores: Tensor, ids: Tensor, topk: int) -> tuple[Tensor, Tensor]:
 
 
 def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
-    tokens, _, dim = problem.q.shape
-    keys = len(problem.k)
+    dim, keys = problem.q.shape[2], len(problem.k)
     block, kept = min(keys, KEY_BLOCK), min(keys, problem.topk)
     # 12 bytes an operand leave room for exact_matmul's float64 copy.
     step = problem.chunk_rows(_SORT_BYTES * (block + kept) + 12 * dim + 64, block * (12 * dim + 32) + 2**14)
@@ -44,15 +44,15 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
     ids.fill_(-1)
     if scores is not None:
         scores.fill_(-torch.inf)
-    for first in range(0, tokens, step):
-        rows = slice(first, first + step)
-        starts, ends = problem.starts[rows, None].clamp(0, keys), problem.ends[rows, None].clamp(0, keys)
-        best_ids = ids[rows, 0, :0]
+    for rows, span in chunks_of_ranges(problem.starts, problem.ends, keys, step):
+        starts, ends = problem.starts[rows, None], problem.ends[rows, None]
+        best_ids = ids.new_empty((len(rows), 0))
         best_scores = best_ids.to(compute_dtype(problem.q.dtype))
-        for start in range(int(starts.min()) // block * block, int(ends.max()), block):
-            key = torch.arange(start, min(start + block, keys), dtype=torch.int32, device=ids.device)
+        for start in range(span.start, span.stop, block):
+            end = min(start + block, span.stop)
+            key = torch.arange(start, end, dtype=torch.int32, device=ids.device)
             best_scores, best_ids = _best(
-                torch.cat([best_scores, _scores(problem, rows, slice(start, start + block))], 1),
+                torch.cat([best_scores, _scores(problem, rows, slice(start, end))], 1),
                 torch.cat([best_ids, torch.where((key >= starts) & (key < ends), key, -1)], 1),
                 kept,
             )
