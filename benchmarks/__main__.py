@@ -19,11 +19,8 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--operator", nargs="+", choices=OPERATORS, default=list(OPERATORS))
     parser.add_argument("--case", nargs="+", help="default: all of the operators' cases")
-    parser.add_argument(
-        "--headline",
-        action="store_true",
-        help=f"only the README's rows; longspan alone, unless Triton is {store.TABLES_TRITON}",
-    )
+    parser.add_argument("--headline", action="store_true", help="only the README's rows")
+    parser.add_argument("--alone", action="store_true", help="longspan without its peers; stored apart from other rows")
     parser.add_argument("--tokens", type=int, help="replaces each case's token count")
     parser.add_argument("--repeats", type=int, help="the most timed calls per contender; default: no limit")
     parser.add_argument("--jobs", type=int, default=0, help="first compile the kernels in this many processes")
@@ -76,15 +73,14 @@ def benchmark(options: argparse.Namespace, cases: list[Case]) -> tuple[Path, lis
     import triton
 
     start = time.perf_counter()
-    alone = options.headline and store.release(triton.__version__) != store.TABLES_TRITON
-    settings = worker.Settings(options.tokens, options.repeats, options.headline, alone)
+    settings = worker.Settings(options.tokens, options.repeats, options.headline, options.alone)
     if options.jobs:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each process would start a pool of its own
     stages = [(stage, _process_for(stage)) for stage in _stages(cases)]
     if options.jobs:
         compiling.compile_all(cases, settings, options.jobs)
         print(f"Compiling took {time.perf_counter() - start:.0f} s.", flush=True)
-    run = stages[0][1].submit(worker.describe_run, triton.__version__).result()
+    run = stages[0][1].submit(worker.describe_run, triton.__version__).result() | {"alone": options.alone}
     path = options.output or store.RESULTS / (re.sub(r"\W+", "-", run["gpu"]).lower() + ".json")
     path.parent.mkdir(parents=True, exist_ok=True)
     failures = [each for stage, process in stages for each in _run_stage(stage, process, settings, path, run)]

@@ -29,10 +29,10 @@ def _table(header: list[str], lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
 
 
-def published(triton: str = store.TABLES_TRITON) -> tuple[dict[str, Run], list[Row]]:
-    """The runs, and one release of Triton's rows for today's cases at their own token counts."""
+def published(triton: str = store.TABLES_TRITON, alone: bool = False) -> tuple[dict[str, Run], list[Row]]:
+    """The runs, and one series' rows for today's cases at their own token counts."""
     runs, rows = store.read(store.PUBLISHED)
-    rows = [row for row in rows if store.release(runs[row["run"]]["triton"]) == triton]
+    rows = [row for row in rows if store.series(runs[row["run"]]) == (triton, alone)]
     order = [(operator, case, tokens) for operator, cases in OPERATORS.items() for case, (tokens, _) in cases.items()]
     return runs, [row for key in order for row in rows if store.identity(row)[:3] == key]
 
@@ -50,7 +50,7 @@ def _covered(run: str, rows: list[Row]) -> str:
 def _machines(runs: dict[str, Run], rows: list[Row]) -> Table:
     return ["Cases", "GPU", "Versions", "Ceilings in that run"], [
         [
-            _covered(name, rows),
+            "Headline rows, alone" if run.get("alone") else _covered(name, rows),
             run["gpu"],
             f"torch {run['torch']}, Triton {run['triton']}, cuDNN {run['cudnn']}",
             ", ".join(f"{ceiling} {rate(value, ceiling)}" for ceiling, value in run["ceilings"].items()),
@@ -78,9 +78,9 @@ def page_text(page: Path) -> str:
         operator: (HEADER, [cells(row, runs[row["run"]]) for row in rows if row["operator"] == operator])
         for operator in OPERATORS
     }
-    others = published(store.OTHER_TRITON)[1]
-    tables |= {"machine": _machines(runs, rows + others), "growth": _growth(rows), "projection": projection.table(rows)}
-    tables |= {"headline": headline.table(rows), "triton": headline.versions_table(rows, others)}
+    older, newer = (published(triton, alone=True)[1] for triton in (store.TABLES_TRITON, store.OTHER_TRITON))
+    tables |= {"headline": headline.table(rows), "growth": _growth(rows), "projection": projection.table(rows)}
+    tables |= {"machine": _machines(runs, rows + older + newer), "triton": headline.versions_table(older, newer)}
     pattern = r"<!-- (\w+) -->\n.*?<!-- end -->"
     return re.sub(
         pattern, lambda m: f"<!-- {m[1]} -->\n{_table(*tables[m[1]])}\n<!-- end -->", page.read_text(), flags=re.S

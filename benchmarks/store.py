@@ -20,16 +20,21 @@ def release(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def series(run: Run) -> tuple[str, bool]:
+    """Triton's release, and whether longspan was timed without peers. Rows of different series are all kept."""
+    return release(run["triton"]), run.get("alone", False)
+
+
 def read(path: Path) -> tuple[dict[str, Run], list[Row]]:
     stored = json.loads(path.read_text())
     return stored["runs"], stored["rows"]
 
 
 def record(path: Path, run: Run, row: Row) -> None:
-    """Replace the same measurement under the same release of Triton, if it is stored, and keep all others."""
+    """Replace the same measurement of the same series, if it is stored, and keep all others."""
     runs, rows = read(path) if path.exists() else ({}, [])
     runs[row["run"]] = run
-    rows = [*{(identity(each), release(runs[each["run"]]["triton"])): each for each in [*rows, row]}.values()]
+    rows = [*{(identity(each), series(runs[each["run"]])): each for each in [*rows, row]}.values()]
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps({"runs": {each["run"]: runs[each["run"]] for each in rows}, "rows": rows}, indent=1))
     partial.replace(path)

@@ -78,9 +78,9 @@ def test_the_benchmark_names_only_its_own_cases():
     assert [(operator, case) for operator, case in named_cases if case not in OPERATORS[operator]] == []
 
 
-def test_a_result_replaces_only_that_of_its_own_triton(tmp_path):
+def test_a_result_replaces_only_that_of_its_own_series(tmp_path):
     row = {"operator": "swiglu", "case": "256x1280", "tokens": 256, "step": "forward"}
-    for name, triton in [("first", "3.6.0"), ("second", "3.9.0"), ("third", "3.6.1")]:
-        store.record(tmp_path / "results.json", {"triton": triton}, row | {"run": name})
+    for name, triton in [("first", "3.6.0"), ("second", "3.9.0"), ("third", "3.6.1"), ("alone", "3.6.0")]:
+        store.record(tmp_path / "results.json", {"triton": triton, "alone": name == "alone"}, row | {"run": name})
     runs, rows = store.read(tmp_path / "results.json")
-    assert sorted(runs) == sorted(each["run"] for each in rows) == ["second", "third"]
+    assert sorted(runs) == sorted(each["run"] for each in rows) == ["alone", "second", "third"]

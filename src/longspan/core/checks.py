@@ -49,9 +49,10 @@ def check_not_empty(name: str, value: Tensor, *axes: int) -> None:
 
 
 def plain(name: str, value: Any, readable: torch.dtype | None = None) -> Any:
-    """A numpy scalar as the Python value that it stands for. `torch.compile` shows one as an array without axes.
+    """A numpy scalar as the Python value that it stands for. Other values pass unchanged.
 
-    It can read an int64 one as an int and a float64 one as a float, whichever is `readable` here, and no others.
+    `torch.compile` can read only an int64 scalar as an int and a float64 one as a float. `readable` is whichever of
+    the two this argument allows; any other dtype breaks the graph.
     """
     if not isinstance(value, _NUMPY_TYPES) or value.ndim != 0:
         return value

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor
 
-# A flag such as `return_lse` decides which. `help()` shows both, and type checkers let a caller use either.
+# A result that is a pair under a flag such as `return_lse`. `help()` shows both forms, and type checkers allow either.
 if TYPE_CHECKING:
     TensorOrPair: TypeAlias = Any
 else:

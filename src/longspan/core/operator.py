@@ -74,9 +74,9 @@ class Op:
 
 
 def _needs_dispatcher(tensors: list[Tensor]) -> bool:
-    if torch_private.is_recording():  # a recorder would miss kernels, and keep the reference's scratch
+    if torch_private.is_recording():  # a tracer would not see a kernel, and would keep the reference's temporaries
         return True
-    for x in tensors:  # the memory of these, if they have any, does not hold their values
+    for x in tensors:  # a kernel reads memory, which holds the values of plain tensors only
         if type(x) not in _PLAIN or x.is_meta or x.is_neg() or torch_private.is_zero_without_memory(x):
             return True
     return False

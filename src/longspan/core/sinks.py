@@ -36,7 +36,7 @@ def sink_share(sink: Tensor, lse: Tensor) -> Tensor:
 def sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """`delta` [tokens, heads] is `sum(out * grad_out) - grad_lse`; a sink takes `-probability * delta`."""
     logits = sink.to(lse.dtype)
-    if len(logits) == 1:  # the usual case, in half the launches
+    if len(logits) == 1:  # one sink a head is usual, and needs half the launches
         return sink_share(logits, lse).mul_(delta).sum(0, keepdim=True).neg_().to(sink.dtype).contiguous()
     total = sink_share(logits.logsumexp(0), lse).mul_(delta).sum(0)
     shares = logits.nan_to_num(torch.nan).softmax(0)  # with infinities made finite, so that equal sinks share equally

@@ -18,7 +18,7 @@ from longspan.ops.select.api import select_topk
 from longspan.ops.sparse_mla.api import sparse_mla
 from longspan.ops.swiglu.api import swiglu
 
-# Raises unless the operator's portable kernel takes the call. That one takes whatever any of its kernels does.
+# Raises if no kernel takes the call. Asking the portable one is enough, since no other takes more.
 _ask = functools.partial(which_kernel, backend="triton")
 
 

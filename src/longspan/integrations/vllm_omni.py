@@ -99,7 +99,7 @@ def varlen_attention_with_sink(
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         softcap=softcap,
-        sink=None if isinstance(sink, Tensor) and sink.numel() == 0 else sink,  # of any shape, it means none
+        sink=None if isinstance(sink, Tensor) and sink.numel() == 0 else sink,  # to the host, an empty sink is none
         query_chunk_size=query_chunk_size,
         deterministic=os.environ.get("MAGI2_DETERMINISTIC") == "1",
     )

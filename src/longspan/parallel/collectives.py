@@ -92,7 +92,7 @@ def _reduce_scatter(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [own[: peers.rows].to(dtype)]
 
 
-def _to_heads(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _send_to_heads(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     layout = peers.layout
     record = _Record(tensors, [(x.shape[1] // layout.ranks, *x.shape[2:]) for x in tensors])
     sent, received = record.outgoing(layout.ranks, peers.rows), record.buffer(layout.total)
@@ -105,7 +105,7 @@ def _to_heads(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [take_rows(field, slots) for field in record.fields(received)]
 
 
-def _to_tokens(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _send_to_tokens(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     layout, record = peers.layout, _Record(tensors, [x.shape[1:] for x in tensors])
     sent, received = record.outgoing(layout.total), record.buffer(layout.ranks, peers.rows)
     slots = layout.slots(record.device, padded=False)
@@ -120,7 +120,7 @@ def _to_tokens(peers: Peers, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [field.transpose(0, 1).contiguous().flatten(1, 2) for field in record.fields(received)]
 
 
-def _results(ctx: Any, tensors: list[Tensor], needs_grad: Sequence[bool]) -> tuple[Tensor, ...]:
+def _as_outputs(ctx: Any, tensors: list[Tensor], needs_grad: Sequence[bool]) -> tuple[Tensor, ...]:
     """Detached from the buffers, because autograd forbids in-place work on a view that a Function returns."""
     results = tuple(x.detach() for x in tensors)
     ctx.mark_non_differentiable(*(x for x, needed in zip(results, needs_grad, strict=True) if not needed))
@@ -130,7 +130,7 @@ def _results(ctx: Any, tensors: list[Tensor], needs_grad: Sequence[bool]) -> tup
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, peers: Peers, x: Tensor, *constants: Tensor) -> tuple[Tensor, ...]:
-        results = _results(ctx, _all_gather(peers, (x, *constants)), ctx.needs_input_grad[1:])
+        results = _as_outputs(ctx, _all_gather(peers, (x, *constants)), ctx.needs_input_grad[1:])
         ctx.peers, ctx.zeros = peers, partial(torch.zeros, results[0].shape, dtype=x.dtype, device=x.device)
         ctx.set_materialize_grads(False)  # or autograd would fill a whole tensor with zeros for each constant
         return results
@@ -150,7 +150,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, peers: Peers, move: _Move, transpose: _Move, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.peers, ctx.moves = peers, (transpose, move)
-        return _results(ctx, move(peers, tensors), ctx.needs_input_grad[3:])
+        return _as_outputs(ctx, move(peers, tensors), ctx.needs_input_grad[3:])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -166,9 +166,9 @@ def gather(peers: Peers, x: Tensor, *constants: Tensor) -> tuple[Tensor, ...]:
 
 def to_heads(peers: Peers, *tensors: Tensor) -> tuple[Tensor, ...]:
     """From `[own tokens, all heads, ...]` to `[all tokens, own heads, ...]`."""
-    return _Exchange.apply(peers, _to_heads, _to_tokens, *tensors)
+    return _Exchange.apply(peers, _send_to_heads, _send_to_tokens, *tensors)
 
 
 def to_tokens(peers: Peers, *tensors: Tensor) -> tuple[Tensor, ...]:
     """The inverse of `to_heads`."""
-    return _Exchange.apply(peers, _to_tokens, _to_heads, *tensors)
+    return _Exchange.apply(peers, _send_to_tokens, _send_to_heads, *tensors)

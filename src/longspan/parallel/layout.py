@@ -9,8 +9,8 @@ from torch import Tensor
 from longspan.core.offsets import upload
 
 LONGEST_RUN, SHORTEST_RUN = 1024, 64  # tokens; the shortest is one query tile of the selector
-FEWEST_RUNS = 4  # a rank; an input too short for that gets shorter runs
-TOLERANCE = 0.02  # an imbalance that is not worth shorter runs
+FEWEST_RUNS = 4  # for each rank; an input too short for that gets shorter runs
+TOLERANCE = 0.02  # runs stop getting shorter once every rank is this close to the mean
 
 
 class Layout:
@@ -27,7 +27,7 @@ class Layout:
     def positions(self, rank: int, device: torch.device) -> Tensor:
         """The token in each of a rank's rows."""
         if (rank, device) not in self._positions:
-            self._positions[rank, device] = _joined(self.runs[rank], device)
+            self._positions[rank, device] = _as_tensor(self.runs[rank], device)
         return self._positions[rank, device]
 
     def slots(self, device: torch.device, *, padded: bool) -> Tensor | None:
@@ -44,11 +44,11 @@ class Layout:
                 for run in filter(None, own):
                     placed[run.start] = range(row, row + len(run))
                     row += len(run)
-            self._slots[padded, device] = _joined([placed[start] for start in sorted(placed)], device)
+            self._slots[padded, device] = _as_tensor([placed[start] for start in sorted(placed)], device)
         return self._slots[padded, device]
 
 
-def _joined(runs: Sequence[range], device: torch.device) -> Tensor:
+def _as_tensor(runs: Sequence[range], device: torch.device) -> Tensor:
     """The ranges' values as one int64 tensor, made on `device` without waiting for it."""
     total = sum(map(len, runs))
     with torch.inference_mode(False):  # it is kept, and a later call may save it for a backward
@@ -91,7 +91,7 @@ def _pairs_before(offsets: Tensor, cuts: Tensor) -> Tensor:
 
 
 def _deal(costs: list[int], ranks: int) -> list[list[int]]:
-    """In rounds of one item a rank, dearest items first. The least loaded rank takes a round's dearest."""
+    """Each rank's items. A round gives every rank one, the costliest left to the rank with the least load."""
     items = sorted(range(len(costs)), key=costs.__getitem__, reverse=True)
     hands: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks

@@ -67,7 +67,9 @@ def attention(
     """
     _check_operands(q, k, v)
     sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
-    return_lse, query_chunk_size, deterministic = _checked_options(return_lse, query_chunk_size, deterministic, backend)
+    return_lse, query_chunk_size, deterministic = _checked_switches(
+        return_lse, query_chunk_size, deterministic, backend
+    )
     left, right = _reach(causal, window)
     query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans)
     problem = Problem(
@@ -114,7 +116,9 @@ def range_attention(
     _check_operands(q, k, v)
     _check_plan(plan, q, k)
     sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
-    return_lse, query_chunk_size, deterministic = _checked_options(return_lse, query_chunk_size, deterministic, backend)
+    return_lse, query_chunk_size, deterministic = _checked_switches(
+        return_lse, query_chunk_size, deterministic, backend
+    )
     problem = Problem(
         q, k, v, sink, None, None, *plan.by_query, *plan.by_key,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, backend,
@@ -145,7 +149,7 @@ def _checked_logits(
     return sink, 0.0 if -1e-37 < scale < 1e-37 else scale, max(softcap, 1e-20) if 0 < softcap < 1e20 else 0.0
 
 
-def _checked_options(
+def _checked_switches(
     return_lse: bool, query_chunk_size: int, deterministic: bool, backend: str | None
 ) -> tuple[bool, int, bool]:
     check_backend(backend)

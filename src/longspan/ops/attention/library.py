@@ -10,7 +10,7 @@ from longspan.core.sinks import sink_gradient
 from longspan.device.obstacles import hopper_obstacle, triton_obstacle
 from longspan.ops.attention.problem import Problem
 
-DECODING_QUERIES, DECODING_KEYS = 16, 512  # a sequence, on average: the most queries and the fewest keys
+DECODING_QUERIES, DECODING_KEYS = 16, 512  # decoding: the mean sequence's most queries and fewest keys
 
 
 def _portable_limits(problem: Problem) -> str | None:
@@ -33,7 +33,7 @@ def _hopper_limits(problem: Problem) -> str | None:
 
 
 def _not_decoding(problem: Problem) -> str | None:
-    """Judged by the sizes that the host knows."""
+    """Judged by mean lengths, since each sequence's own are known only on the device."""
     few_queries = 0 < problem.q.shape[0] <= DECODING_QUERIES * problem.sequences
     if few_queries and problem.by_query is None and problem.k.shape[:-2].numel() >= DECODING_KEYS * problem.sequences:
         return None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longspan.ops.attention.plan import Schedule
 
-NARROW_WINDOW = 512  # keys
+NARROW_WINDOW = 512  # a window of fewer keys gets smaller tiles
 
 
 class Problem(NamedTuple):
@@ -17,7 +17,7 @@ class Problem(NamedTuple):
     sink: Tensor | None  # [n, H]
     query_offsets: Tensor | None  # [B + 1], ordered and in bounds; None for one sequence
     key_bounds: Tensor | None  # packed: offsets [B + 1]; padded: spans [B, 2]; None for all keys
-    query_tasks: Tensor | None  # a plan's two schedules. It comes with one packed sequence and an unbounded reach
+    query_tasks: Tensor | None  # these four are a plan, which excludes offsets, padded keys and windows
     query_entries: Tensor | None
     key_tasks: Tensor | None
     key_entries: Tensor | None
@@ -35,11 +35,11 @@ class Problem(NamedTuple):
 
     @property
     def by_query(self) -> Schedule | None:
-        return _schedule(self.query_tasks, self.query_entries)
+        return _as_schedule(self.query_tasks, self.query_entries)
 
     @property
     def by_key(self) -> Schedule | None:
-        return _schedule(self.key_tasks, self.key_entries)
+        return _as_schedule(self.key_tasks, self.key_entries)
 
     @property
     def padded(self) -> bool:
@@ -54,5 +54,5 @@ class Problem(NamedTuple):
         return 1 if self.query_offsets is None else self.query_offsets.shape[0] - 1
 
 
-def _schedule(tasks: Tensor | None, entries: Tensor | None) -> Schedule | None:
+def _as_schedule(tasks: Tensor | None, entries: Tensor | None) -> Schedule | None:
     return None if tasks is None or entries is None else Schedule(tasks.contiguous(), entries.contiguous())

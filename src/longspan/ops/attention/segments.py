@@ -40,13 +40,13 @@ def enumerated(counts: Tensor) -> tuple[Tensor, Tensor]:
     return outer, torch.arange(total) - first_places(counts)[outer]
 
 
-def _joined(*parts: Intervals) -> Intervals:
+def _concatenated(*parts: Intervals) -> Intervals:
     return Intervals(*(torch.cat(fields) for fields in zip(*parts, strict=True)))
 
 
 def _union(*parts: Intervals) -> Intervals:
     """Each owner's maximal intervals, sorted."""
-    low, high = _joined(*parts).on_one_line()
+    low, high = _concatenated(*parts).on_one_line()
     low, order = low.sort()
     high = high[order].cummax(0).values
     opens = low > high.roll(1)
@@ -82,7 +82,9 @@ def _extended(lists: Intervals, list_of: Tensor, extra: Intervals) -> tuple[Inte
     new = torch.arange(len(nodes)) + list_of.max() + 1
     before = _copied(lists, begin, covered_from, new[node])
     after = _copied(lists, covered_to[first + counts - 1], end, new)
-    return _joined(lists, _union(before, extra._replace(owner=new[node]), after)), list_of.index_put((nodes,), new)
+    return _concatenated(lists, _union(before, extra._replace(owner=new[node]), after)), list_of.index_put(
+        (nodes,), new
+    )
 
 
 def _lists_by_node(low: Tensor, high: Tensor, start: Tensor, end: Tensor, nodes: int) -> tuple[Intervals, Tensor]:

@@ -13,7 +13,7 @@ from longspan.ops.indexer_loss.problem import Problem, Results
 TRAINED = ("index_q", "index_k", "weights")
 
 
-def _limits(problem: Problem) -> str | None:
+def _portable_limits(problem: Problem) -> str | None:
     index_q, kv = problem.index_q, problem.kv
     too_large = limit_obstacle(
         ("an indexer head count", index_q.shape[1], 128),
@@ -27,8 +27,13 @@ def _limits(problem: Problem) -> str | None:
 KERNELS = Table(
     "indexer_loss",
     __package__,
-    Kernel("triton_sparse", "triton", (_limits,), lambda problem: "it needs ids" if problem.indices is None else None),
-    Kernel("triton_dense", "triton", (_limits,)),
+    Kernel(
+        "triton_sparse",
+        "triton",
+        (_portable_limits,),
+        lambda problem: "it needs ids" if problem.indices is None else None,
+    ),
+    Kernel("triton_dense", "triton", (_portable_limits,)),
 )
 
 

@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
             total[self.keys] += exact_matmul(grad_dots.flatten(0, 1).T, queries.flatten(0, 1))
             return
         terms = exact_matmul(grad_dots.mT, queries).masked_fill_(self.hidden[..., None], 0)
-        # Each of these two adds in a fixed order on its own kind of device only.
+        # For repeatable sums: `index_add_` keeps one order on a CPU, and `index_put_` does on a GPU.
         if total.device.type == "cpu":
             total.index_add_(0, self.keys.flatten(), terms.flatten(0, 1))
         else:
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 
 
 def _chunks(problem: Problem) -> Iterator[Chunk]:
-    """The cuts do not depend on attention's head count, which may differ between ranks."""
+    """All ranks of a `head_group` must cut alike, so attention's head count, which may differ, plays no part."""
     indices, keys = problem.indices, len(problem.kv)
     if indices is None:
         starts, ends = problem.starts, problem.ends

@@ -21,13 +21,13 @@ class Problem(NamedTuple):
         return self.x.device
 
 
-def _limits(problem: Problem) -> str | None:
+def _portable_limits(problem: Problem) -> str | None:
     x = problem.x
     in_fp8 = triton_obstacle(x) or triton_obstacle(x.new_empty(0, dtype=torch.float8_e4m3fn))
     return in_fp8 or limit_obstacle(("a dim", x.shape[-1], 256))
 
 
-FORWARD = Table("quantize_fp8", __package__, Kernel("triton_kernel", "triton", (_limits,)))
+FORWARD = Table("quantize_fp8", __package__, Kernel("triton_kernel", "triton", (_portable_limits,)))
 
 
 def _outputs(problem: Problem) -> tuple[Tensor, Tensor]:

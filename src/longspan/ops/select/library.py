@@ -23,7 +23,7 @@ def _portable_limits(problem: Problem) -> str | None:
     )
 
 
-# Both choose among scores from the same portable kernel.
+# The rows differ only in the kernel that chooses. One portable kernel scores for both.
 FORWARD = Table(
     "select_topk",
     __package__,

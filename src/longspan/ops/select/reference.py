@@ -37,7 +37,7 @@ def _best(scores: Tensor, ids: Tensor, topk: int) -> tuple[Tensor, Tensor]:
 def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
     dim, keys = problem.q.shape[2], len(problem.k)
     block, kept = min(keys, KEY_BLOCK), min(keys, problem.topk)
-    # 12 bytes an operand leave room for exact_matmul's float64 copy.
+    # An element of q or k takes 12 bytes: 4 as float32, and 8 if `exact_matmul` copies it to float64.
     step = problem.chunk_rows(_SORT_BYTES * (block + kept) + 12 * dim + 64, block * (12 * dim + 32) + 2**14)
     step = min(step, MOST_ROWS)
 

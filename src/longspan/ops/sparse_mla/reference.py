@@ -64,7 +64,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
         out[chunk.rows] = exact_matmul(probabilities, chunk.keys[..., : problem.value_dim]).flatten(1, 2)
 
 
-def _add_rows(total: Tensor, places: Tensor, rows: Tensor, deterministic: bool) -> None:
+def _add_to_keys(total: Tensor, places: Tensor, rows: Tensor, deterministic: bool) -> None:
     """`index_add_` is serial on a CPU and atomic on a GPU, where an accumulating `index_put_` sorts instead."""
     if deterministic and total.device.type != "cpu":
         total.index_put_((places,), rows, accumulate=True)
@@ -94,5 +94,5 @@ def backward(problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_
         grad_keys[..., : problem.value_dim] += exact_matmul(probabilities.mT, upstream)
         grad_keys.masked_fill_(chunk.padding[..., None], 0)
         places = (chunk.ids * problem.groups + group).flatten()
-        _add_rows(grad_kv.flatten(0, 1), places, grad_keys.flatten(0, 2), problem.deterministic)
+        _add_to_keys(grad_kv.flatten(0, 1), places, grad_keys.flatten(0, 2), problem.deterministic)
     return grad_q, grad_kv.to(problem.kv.dtype), delta

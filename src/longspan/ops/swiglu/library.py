@@ -24,7 +24,7 @@ def swiglu(problem: Problem) -> Tensor:
     return reference.swiglu(problem) if plain else fused(problem)
 
 
-def _launch(problem: Problem, grad_out: Tensor | None, result: Tensor) -> Tensor:
+def _fill(problem: Problem, grad_out: Tensor | None, result: Tensor) -> Tensor:
     options = problem.alpha, problem.limit, problem.up_bias, problem.interleaved
     KERNELS.module_for(problem).run(problem.x, grad_out, result, *options)
     return result
@@ -36,11 +36,11 @@ def _output(problem: Problem) -> Tensor:
 
 
 def _forward(problem: Problem) -> Tensor:
-    return _launch(problem, None, _output(problem))
+    return _fill(problem, None, _output(problem))
 
 
 def _backward(problem: Problem, grad_out: Tensor) -> list[Tensor]:
-    return [_launch(problem, grad_out.contiguous(), problem.x.new_empty(problem.x.shape))]
+    return [_fill(problem, grad_out.contiguous(), problem.x.new_empty(problem.x.shape))]
 
 
 fused = Operator("swiglu", _forward, _output, KERNELS, Backward(_backward, KERNELS, ("x",), ("out",)))
