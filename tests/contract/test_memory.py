@@ -11,7 +11,9 @@ from tests.support.operators import compiled, every_call, on_gpu
 
 def usual_length(call):
     """Long enough that the chunks, which do grow as queries x keys at first, have their full height."""
-    return 16_384 if call.site.backend != "reference" else 2048 if on_gpu(call) else 768
+    if call.site.backend != "reference":
+        return 16_384
+    return 2048 if on_gpu(call) or call.example.name == "select_topk" else 768  # its chunks end where documents do
 
 
 def peak(call, tokens):
