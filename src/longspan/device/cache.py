@@ -9,7 +9,7 @@ from torch import Tensor
 from longspan.device.launch import ceil_div
 
 CACHED_BYTES = 24 * 2**20  # half of an H100's L2, whose two halves each keep a copy of what they read
-BAND = 256  # slots. A row reads its queries again for each band, which narrower ones would not repay
+BAND = 256  # the fewest slots in a band. A row reads its queries again for each, so narrower bands are slower
 
 
 def far_outgrows_cache(keys: Tensor) -> bool:

@@ -3,19 +3,22 @@
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
+
+from longspan.device.maths import tanh
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7
-copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # in 3.8
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed in 3.8
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
+# Layouts in shared memory: of a 16-bit operand of the tensor cores, and of a plain vector.
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.constexpr_function
 def product_layout(columns: int, warpgroups: int = 1) -> gl.NVMMADistributedLayout:
-    """A 64-row accumulator, `columns` to an instruction. Several warpgroups divide the columns."""
+    """A 64-row accumulator, of which one instruction covers `columns`. Several warpgroups divide the columns."""
     return gl.NVMMADistributedLayout([3, 0], [4, warpgroups], [16, columns, 16])
 
 
@@ -23,7 +26,8 @@ def product_layout(columns: int, warpgroups: int = 1) -> gl.NVMMADistributedLayo
 def _sector_layout(columns: int, warpgroups: int) -> gl.DistributedLinearLayout:
     """A [64, columns] accumulator with four neighbouring columns in a thread.
 
-    A product leaves a thread columns c, c + 1, c + 8 and c + 9. One trade with the next lane gets here.
+    A matrix product gives each thread columns c, c + 1, c + 8 and c + 9. Swapping two of them with the next lane
+    gives this layout.
     """
     share = columns // warpgroups
     return gl.DistributedLinearLayout(
@@ -36,25 +40,11 @@ def _sector_layout(columns: int, warpgroups: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers
-
-
-@gluon.jit
-def signal(target: gl.shared_memory_descriptor) -> None:
-    """One arrival for the calling partition, once all its warps have got here."""
-    barrier()
-    mbarrier.arrive(target)
-
-
-@gluon.jit
 def opaque_zero(counter: gl.tensor) -> gl.tensor:
     """0 for any `counter` >= 0, in a form that the compiler cannot hoist out of the counter's loop.
 
-    Indexing a buffer with it keeps the buffer's dozens of matrix descriptors out of registers.
+    Index a buffer with it, and the buffer's dozens of matrix descriptors are computed where they are used. Hoisted,
+    they would fill the registers and spill.
     """
     return gl.inline_asm_elementwise("shr.u32 $0, $1, 31;", "=r,r", [counter], gl.int32, is_pure=True, pack=1)
 
@@ -63,6 +53,16 @@ def opaque_zero(counter: gl.tensor) -> gl.tensor:
 def pinned(values: gl.tensor) -> gl.tensor:
     """The same float32 values. Arithmetic on them cannot be moved above this point."""
     return gl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [values], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def fast_tanh(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """For inputs of `dtype`. The hardware's tanh is good to 11 bits, which is enough for bfloat16 but not float16."""
+    if dtype == gl.bfloat16:
+        result = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1)
+    else:
+        result = tanh(x)
+    return result
 
 
 @gluon.constexpr_function
@@ -80,7 +80,7 @@ def copy_rows(target: gl.shared_memory_descriptor, rows: gl.tensor, present: gl.
 
 @gluon.jit
 def copies_landed() -> None:
-    """Wait until the tensor cores may read all that the partition has copied."""
+    """Wait until the tensor cores may read all that this role has copied."""
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()  # the copies are ordinary stores, and the tensor cores read through another path
@@ -88,7 +88,7 @@ def copies_landed() -> None:
 
 
 @gluon.jit
-def store_rows(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
+def store_product(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
     """Store an accumulator's first `count` rows, in whole 32-byte sectors."""
     layout: gl.constexpr = _sector_layout(tile.shape[1], gl.num_warps() // 4)
     rows = gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
@@ -104,7 +104,10 @@ def prefetch(addresses: gl.tensor) -> None:
 
 @gluon.jit
 def prefetch_run(addresses: gl.tensor, wanted: gl.tensor, BYTES: gl.constexpr) -> None:
-    """Bring BYTES from each wanted address into L2. Both are multiples of 16. A warp's threads take turns."""
+    """Bring BYTES from each wanted address into L2. Addresses and BYTES are multiples of 16.
+
+    A warp issues its threads' requests one after another, so spread them over the warps.
+    """
     code: gl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $3; }"
     operands = [addresses, wanted.to(gl.int32), BYTES]
     gl.inline_asm_elementwise(code, "=r,l,r,r", operands, gl.int32, is_pure=False, pack=1)

@@ -1,8 +1,8 @@
 """Adding a [64, 64] product into float32 sums at the full speed of L2's atomics.
 
-That speed needs each instruction to cover whole 128-byte lines. A product leaves a thread columns c,
-c + 1, c + 8 and c + 9, so the sums keep each run of 16 columns in an order that makes those neighbours.
-One trade between the lanes of two rows then completes the lines, and `finish` restores the order.
+That speed needs each instruction to cover whole 128-byte lines. A matrix product gives each thread columns c, c + 1,
+c + 8 and c + 9. So the sums store each run of 16 columns in an order that puts those four side by side. One swap
+between the lanes of two rows then completes the lines. At the end, `finish_sums` puts the columns back in order.
 """
 
 import torch
@@ -23,7 +23,7 @@ LINES = gl.constexpr(
         shape=[64, 64],
     )
 )
-RUNS = 256  # of 16 columns, per program of `finish`
+RUNS = 256  # of 16 columns, per program of `finish_sums`
 
 
 @gluon.jit
@@ -41,8 +41,8 @@ def _finish_kernel(result: tl.tensor, sums: tl.tensor, runs: tl.tensor, scale: t
     tl.store(result + place, values.to(result.dtype.element_ty), run < runs)
 
 
-def finish(sums: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-    """The contiguous sums in order, scaled and rounded."""
+def finish_sums(sums: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """The contiguous sums with their columns in order, scaled and rounded."""
     result, runs = sums.new_empty(sums.shape, dtype=dtype), sums.numel() // 16
     launch(_finish_kernel, ceil_div(runs, RUNS), sums.device, result, sums, runs, scale, RUNS)
     return result

@@ -25,6 +25,12 @@ def dot(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor = None) -> tl.
 
 
 @triton.jit
+def relu(x: tl.tensor) -> tl.tensor:
+    """Keeps NaN, which a plain `tl.maximum` drops on a GPU."""
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def inverse_of_power(power: tl.tensor) -> tl.tensor:
     """Exactly `1 / power`, for a float32 power of two from 2^-126 to 2^126, in one instruction."""
     return ((254 << 23) - power.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
@@ -32,7 +38,7 @@ def inverse_of_power(power: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Relative error near float32's everywhere: a series near 0, where the exponential form cancels."""
+    """Accurate to about float32's precision. Near 0 it uses a series, since the exponential form cancels there."""
     square = x * x
     series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
     far = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)

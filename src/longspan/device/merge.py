@@ -6,7 +6,7 @@ from torch import Tensor
 
 from longspan.device.launch import ceil_div, launch
 from longspan.device.maths import INFINITY, LOG2_E
-from longspan.device.softmax import finish_softmax
+from longspan.device.softmax import finish_softmax, shift_for
 
 TILE_ELEMENTS = 4096  # splits x features that one program holds
 
@@ -27,7 +27,7 @@ def _merge_kernel(
     sink_logit = -INFINITY if sink is None else tl.load(sink + row % heads)
 
     top = tl.max(logits)
-    weights = tl.exp(logits - tl.where(top == -INFINITY, 0.0, top))
+    weights = tl.exp(logits - shift_for(top))
     normaliser, row_lse = finish_softmax(top * LOG2_E, tl.sum(weights), sink_logit)
     output = tl.sum(outputs * weights[:, None], 0) * normaliser
     tl.store(out + row * VALUE_DIM + features, output.to(out.dtype.element_ty), features < VALUE_DIM)

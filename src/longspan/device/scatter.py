@@ -1,9 +1,9 @@
 """Adding [rows, features] tiles into a gradient by row id, from many programs at once.
 
 Float32 atomics are fastest, but their sum depends on the order of arrival. For repeatable gradients
-the sums are int64 fixed point, where addition is associative. Each key has its own step, so a small
-gradient keeps its precision beside a large one. Terms are even numbers there, which leaves the lowest
-bit to record that one of them was not finite.
+the sums are int64 fixed point, where addition is associative. Each key has its own *step*, the value of one
+unit, so a small gradient keeps its precision beside a large one. Terms are stored doubled, which leaves the
+lowest bit to record that one of them was not finite.
 """
 
 from collections.abc import Sequence
@@ -20,14 +20,14 @@ from longspan.device.maths import inverse_of_power
 _BOUND_BITS = tl.constexpr(60)  # a sum is below 2^60 steps: one bit is left for the flag, two for the terms' rounding
 _TERM_LIMIT = tl.constexpr(2.0**61)
 _NAN_BITS = tl.constexpr(0x7FC00000)
-_IDS = 1024  # that a program reads at a time
-_ROWS, _FEATURES = 32, 64  # of the sums, likewise
+_IDS = 1024  # ids that `_step_kernel` reads at a time
+_ROWS, _FEATURES = 32, 64  # the tile of `_from_fixed_point_kernel`
 
 
 class Accumulator(NamedTuple):
-    sums: (
-        Tensor  # contiguous [keys, groups, features], or without the one group; float32, or int64 counts of half a step
-    )
+    """The sums are float32, or int64 counts of half a step."""
+
+    sums: Tensor  # contiguous [keys, groups, features], or [keys, features] for one group
     steps: Tensor | None  # int32 [groups, keys], the bits of float32 powers of two; None beside float32 sums
 
 
@@ -37,7 +37,7 @@ def _step_kernel(
     indices: tl.tensor, token_stride: tl.tensor, group_stride: tl.tensor, id_stride: tl.tensor,
     count: tl.tensor, keys: tl.tensor, groups: tl.tensor, token_bits: tl.tensor, IDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Raises the step of each key that a row names, until every token could add as much as this row.
+    """Raises the step of each key that a row names, so that its sum would fit even if all tokens added as much.
 
     A maximum does not depend on the order of arrival, and positive floats order as their bits do.
     """

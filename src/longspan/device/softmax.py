@@ -7,6 +7,12 @@ from longspan.device.maths import INFINITY, LARGEST, LN_2, LOG2_E
 
 
 @triton.jit
+def shift_for(maximum: tl.tensor) -> tl.tensor:
+    """What to subtract from logits with this maximum. It is 0 if all are -inf, where the maximum would give NaN."""
+    return tl.where(maximum == -INFINITY, 0.0, maximum)
+
+
+@triton.jit
 def softmax_weights(
     scores: tl.tensor, row_max: tl.tensor, scale: tl.tensor, running_max: tl.tensor, SLACK: tl.constexpr = 0
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -14,7 +20,7 @@ def softmax_weights(
     new_max = tl.maximum(running_max, row_max * scale)
     if SLACK > 0:
         new_max = tl.where(new_max > running_max + SLACK, new_max, running_max)
-    shift = tl.where(new_max == -INFINITY, 0.0, new_max)  # nothing visible so far
+    shift = shift_for(new_max)
     return tl.exp2(scores * scale - shift[:, None]), tl.exp2(running_max - shift), new_max
 
 
@@ -25,7 +31,8 @@ def advance_softmax(
     """Take in the base-2 logits `scores * scale` [rows, keys], with `scale` > 0.
 
     Returns the tile's unnormalised weights, the factor for earlier output, and the new statistics.
-    The maximum may lag by SLACK, which makes most factors exactly 1 and weights as large as 2^SLACK.
+    The running maximum is raised only when the true one exceeds it by more than SLACK. With SLACK > 0 most factors are
+    then exactly 1, and weights reach 2^SLACK.
     """
     weights, rescale, new_max = softmax_weights(scores, tl.max(scores, 1), scale, running_max, SLACK)
     return weights, rescale, new_max, running_sum * rescale + tl.sum(weights, 1)
@@ -36,7 +43,7 @@ def finish_softmax(running_max: tl.tensor, running_sum: tl.tensor, sink: tl.tens
     """Join the sink (-inf for none). Returns the factor that normalises the output, and `lse`."""
     key_max = running_max * LN_2
     top = tl.minimum(tl.maximum(key_max, sink), LARGEST)  # a sink of +inf then makes the total +inf, not NaN
-    top = tl.where(top == -INFINITY, 0.0, top)
+    top = shift_for(top)
     rescale = tl.exp(key_max - top)
     total = running_sum * rescale + tl.exp(sink - top)
     return tl.where(running_sum == 0, 0.0, rescale / total), top + tl.log(total)

@@ -1,37 +1,40 @@
 """Loading and storing [rows, features] tiles, with any strides and 64-bit addresses."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 
+class Rows(NamedTuple):
+    """A [rows, features] matrix in memory. Kernels load their operands through one; `storage.py` finds it."""
+
+    base: tl.tensor
+    row_stride: tl.tensor
+    feature_stride: tl.tensor
+
+
+@triton.constexpr_function
+def width_for(features: int) -> int:
+    """The width of a tile that holds `features`: `launch.padded`, for use inside a kernel."""
+    return max(16, 1 << (features - 1).bit_length())
+
+
 @triton.jit
-def _addresses(
-    base: tl.tensor,
-    row_stride: tl.tensor,
-    feature_stride: tl.tensor,
-    first: tl.tensor,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    rows = tl.arange(0, ROWS).to(tl.int64)[:, None]
-    features = tl.arange(0, WIDTH).to(tl.int64)[None, :]
-    return base + tl.cast(first, tl.int64) * row_stride + (rows * row_stride + features * feature_stride)
+def _tile_addresses(rows: Rows, first: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    row = tl.arange(0, ROWS).to(tl.int64)[:, None]
+    feature = tl.arange(0, WIDTH).to(tl.int64)[None, :]
+    corner = rows.base + tl.cast(first, tl.int64) * rows.row_stride
+    return corner + (row * rows.row_stride + feature * rows.feature_stride)
 
 
 @triton.jit
 def load_tile(
-    base: tl.tensor,
-    row_stride: tl.tensor,
-    feature_stride: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    ROWS: tl.constexpr,
-    FEATURES: tl.constexpr,
-    WIDTH: tl.constexpr,
-    CHECK_ROWS: tl.constexpr = True,
-) -> tl.tensor:
+    rows: Rows, first: tl.tensor, end: tl.tensor,
+    ROWS: tl.constexpr, FEATURES: tl.constexpr, WIDTH: tl.constexpr, CHECK_ROWS: tl.constexpr = True,
+) -> tl.tensor:  # fmt: skip
     """[ROWS, WIDTH] from row `first`. Rows from `end` and features from FEATURES read as 0."""
-    addresses = _addresses(base, row_stride, feature_stride, first, ROWS, WIDTH)
+    addresses = _tile_addresses(rows, first, ROWS, WIDTH)
     present = tl.arange(0, WIDTH)[None, :] < FEATURES
     if CHECK_ROWS:
         tile = tl.load(addresses, present & (tl.arange(0, ROWS)[:, None] < end - first), 0.0)
@@ -44,15 +47,47 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    base: tl.tensor,
-    row_stride: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    tile: tl.tensor,
-    FEATURES: tl.constexpr,
+    base: tl.tensor, row_stride: tl.tensor, first: tl.tensor, end: tl.tensor, tile: tl.tensor, FEATURES: tl.constexpr
 ) -> None:
     """The inverse of `load_tile`, into a tensor with contiguous features."""
     ROWS: tl.constexpr = tile.shape[0]
     WIDTH: tl.constexpr = tile.shape[1]
     present = (tl.arange(0, WIDTH)[None, :] < FEATURES) & (tl.arange(0, ROWS)[:, None] < end - first)
-    tl.store(_addresses(base, row_stride, 1, first, ROWS, WIDTH), tile.to(base.dtype.element_ty), present)
+    tl.store(_tile_addresses(Rows(base, row_stride, 1), first, ROWS, WIDTH), tile.to(base.dtype.element_ty), present)
+
+
+@triton.jit
+def row_addresses(rows: Rows, ids: tl.tensor) -> tl.tensor:
+    """Where each of the rows `ids` begins."""
+    return rows.base + ids.to(tl.int64) * rows.row_stride
+
+
+@triton.jit
+def load_features(
+    starts: tl.tensor, feature_stride: tl.tensor, present: tl.tensor, first: tl.tensor, end: tl.tensor,
+    WIDTH: tl.constexpr, CHECK_FEATURES: tl.constexpr = True,
+) -> tl.tensor:  # fmt: skip
+    """`gather_rows` for rows that are not evenly spaced. `starts` [rows, 1] holds the address of each."""
+    features = first + tl.arange(0, WIDTH)[None, :]
+    addresses = starts + features.to(tl.int64) * feature_stride
+    return tl.load(addresses, present[:, None] & (features < end) if CHECK_FEATURES else present[:, None], 0.0)
+
+
+@triton.jit
+def gather_rows(
+    rows: Rows, ids: tl.tensor, present: tl.tensor, first: tl.tensor, end: tl.tensor,
+    WIDTH: tl.constexpr, CHECK_FEATURES: tl.constexpr = True,
+) -> tl.tensor:  # fmt: skip
+    """[ids, WIDTH] from feature `first`. Rows that are not `present`, and features from `end`, read as 0."""
+    starts = row_addresses(rows, ids[:, None])
+    return load_features(starts, rows.feature_stride, present, first, end, WIDTH, CHECK_FEATURES)
+
+
+@triton.jit
+def store_rows(
+    base: tl.tensor, ids: tl.tensor, present: tl.tensor, first: tl.tensor, tile: tl.tensor, length: tl.tensor
+) -> None:
+    """The inverse of `gather_rows`, into contiguous rows of `length` features."""
+    features = first + tl.arange(0, tile.shape[1])[None, :]
+    addresses = base + ids.to(tl.int64)[:, None] * length + features
+    tl.store(addresses, tile.to(base.dtype.element_ty), present[:, None] & (features < length))

@@ -1,41 +1,42 @@
 """Attention backward on Hopper: a program owns 128 keys and streams the queries. See docs/hopper.md.
 
-It forms each tile of probabilities once, five matrix products in place of the portable kernels' seven,
-and adds q's gradient with float32 atomics. So it does not serve deterministic calls.
+It forms each tile of probabilities once, so it needs five matrix products where the portable kernels need seven. In
+return it adds up q's gradient with float32 atomics, whose order varies, so it does not serve deterministic calls.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from longspan.device.hopper import FLAT, OPERAND, barrier, new_barriers, opaque_zero, product_layout, signal, store_rows
-from longspan.device.hopper_sums import LINES, add_rows, finish
+from longspan.device.hopper import FLAT, OPERAND, barrier, fast_tanh, opaque_zero, product_layout, store_product
+from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, new_barriers, publish, release, stage_of
+from longspan.device.hopper_storage import Source, describe, fetch
+from longspan.device.hopper_sums import LINES, add_rows, finish_sums
 from longspan.device.launch import ceil_div, launch
 from longspan.device.maths import INFINITY, LOG2_E, inverse_of_power
 from longspan.device.softmax import base2_lse
-from longspan.ops.attention.hopper_tiles import column_tile, fetch, source_of, squash
+from longspan.device.storage import Strided, flat_start, new_gradient, pair_addresses, strided
+from longspan.device.visits import Plan, in_tiles, is_edge, tile_columns, visible
 from longspan.ops.attention.problem import Problem
-from longspan.ops.attention.triton_backward import key_work, new_key_gradients
+from longspan.ops.attention.triton_backward import Outputs, Statistics
 from longspan.ops.attention.triton_bounds import score_bounds, sequence_lift
-from longspan.ops.attention.triton_forward import COUNTS
-from longspan.ops.attention.triton_layout import (
-    band,
-    band_tiles,
-    cache_strides,
+from longspan.ops.attention.triton_tasks import (
+    COUNTS,
+    Counts,
+    Operands,
+    Scoring,
+    Task,
+    Walk,
+    key_work,
     locate_program,
-    locate_slot,
     locate_task,
-    reachable,
-    sequence_span,
-    visible,
+    locate_walk,
+    shared_arguments,
 )
 
 TILE = gl.constexpr(64)  # queries per step, and keys per consumer
@@ -44,43 +45,67 @@ STAGES = gl.constexpr(3)
 BLOCK = 32  # rows per program of the preparing pass
 
 
+class Work(NamedTuple):
+    """What a program does: for each of its query heads, it walks through the queries that see its task's keys."""
+
+    first_head: gl.tensor
+    head_count: gl.tensor
+    walk: Walk
+    plan: Plan
+    task: Task
+    lift: gl.tensor  # of the scores' gradient; None if it needs none
+
+
+class QueryBuffers(NamedTuple):
+    """A stage holds one step: TILE queries of one head."""
+
+    query_tiles: gl.shared_memory_descriptor
+    grad_tiles: gl.shared_memory_descriptor  # of `grad_out`
+    statistics: gl.shared_memory_descriptor  # TILE values of `lse` in base 2, then TILE of `delta`
+
+
+class Rings(NamedTuple):
+    owned: Ring  # the program's keys and then its values, filled once
+    queries: Ring
+    exchange: Ring  # a step's gradient of the scores: each consumer writes its half, and reads both
+
+
+class Gradients(NamedTuple):
+    query_sums: gl.tensor  # float32, not yet scaled, with the columns in the order of `hopper_sums.py`
+    grad_k: gl.tensor  # the gradient itself, or float32 sums like those if several programs share a key
+    grad_v: gl.tensor
+
+
 @gluon.jit
-def _load(
-    work: gl.tuple, q: gl.tuple, grad_out: gl.tuple, statistics: gl.tensor, query_tokens: gl.tensor, ring: gl.tuple,
-    lift: gl.tensor,
-) -> None:  # fmt: skip
-    sequence, first_head, head_count, query_start, queries, tiles, entries = work
-    query_tiles, upstream_tiles, shared_statistics, filled, emptied = ring
+def _load_queries(
+    work: Work, q: Source, grad_out: Source, statistics: gl.tensor, query_tokens: gl.tensor, ring: Ring
+) -> None:
+    """The loader. It fills a stage for each head and tile of the queries that see the program's keys."""
+    FINITE: gl.constexpr = work.plan is not None  # `range_attention` requires finite inputs
+    queries, tiles, buffers = work.walk.columns, work.walk.tiles, ring.buffers
     lane = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
     step = 0
-    for head in range(first_head, first_head + head_count):
-        for tile in range(tiles[0], tiles[3]):
-            start, stop = column_tile(tile, entries, queries, TILE)
-            stage, first, count = step % STAGES, query_start + start, stop - start
-            # 64 values of lse2, then 64 of delta. An infinite lse2 gives a missing query no weight.
+    for head in range(work.first_head, work.first_head + work.head_count):
+        for tile in range(tiles.begin, tiles.end):
+            start, stop = tile_columns(tile, work.plan, queries.length, TILE)
+            first, count = queries.start + start, stop - start
+            # Past the last query, an infinite `lse` makes the weights 0.
             place = 2 * (gl.cast(head, gl.int64) * query_tokens + first + lane % TILE) + lane // TILE
             row_values = gl.load(statistics + place, lane % TILE < count, gl.where(lane < TILE, INFINITY, 0.0))
-            mbarrier.wait(emptied.index(stage), (step // STAGES & 1) ^ 1)
-            fetch(q, sequence, head, first, count, query_tiles.index(stage), filled.index(stage), entries is not None)
-            fetch(
-                grad_out,
-                sequence,
-                head,
-                first,
-                count,
-                upstream_tiles.index(stage),
-                filled.index(stage),
-                entries is not None,
-            )
-            if lift is not None:
-                row_values *= gl.where(lane < TILE, 1.0, lift)
-            shared_statistics.index(stage).store(row_values)
-            signal(filled.index(stage))
+            stage = acquire_empty(ring, step)
+            filled = ring.filled.index(stage)
+            fetch(q, queries.sequence, head, first, count, buffers.query_tiles.index(stage), filled, FINITE)
+            fetch(grad_out, queries.sequence, head, first, count, buffers.grad_tiles.index(stage), filled, FINITE)
+            if work.lift is not None:
+                row_values *= gl.where(lane < TILE, 1.0, work.lift)  # only `delta`
+            buffers.statistics.index(stage).store(row_values)
+            publish(ring, stage)
             step += 1
 
 
 @gluon.jit
 def _add_tile(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
+    """Add the first `count` rows of a [TILE, TILE] product to float32 sums."""
     line = gl.arange(0, TILE, gl.SliceLayout(1, LINES))[:, None]
     if count >= TILE:  # masked atomics cost a branch each
         add_rows(base + line * stride, None, tile)
@@ -90,7 +115,7 @@ def _add_tile(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.ten
 
 @gluon.jit
 def _deliver(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
-    """Store a key's gradient or, where several programs have a part of it, add to its float32 sums."""
+    """Store the gradient of `count` keys or values. If several programs share them, add to their float32 sums."""
     if base.dtype.element_ty == gl.float32:
         if tile.shape[1] == TILE:
             _add_tile(base, stride, count, tile)
@@ -99,23 +124,20 @@ def _deliver(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tens
             _add_tile(base, stride, count, left)
             _add_tile(base + TILE, stride, count, right)
     else:
-        store_rows(base, stride, count, tile)
+        store_product(base, stride, count, tile)
 
 
 @gluon.jit
-def _consume(
-    work: gl.tuple, mask: gl.tuple, owned: gl.tuple, ring: gl.tuple, exchange: gl.tuple, results: gl.tuple,
-    scale: gl.tensor, softcap: gl.tensor, lift: gl.tensor, SIDE: gl.constexpr,
+def _differentiate(
+    work: Work, scoring: Scoring, rings: Rings, gradients: Gradients, heads: gl.tensor, key_heads: gl.tensor,
+    SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Works on transposed [keys, queries] tiles."""
-    _sequence, first_head, head_count, query_start, queries, tiles, entries = work
-    first_key, keys, lowest, highest = mask
-    key_and_value, owned_filled = owned
-    query_tiles, upstream_tiles, shared_statistics, filled, emptied = ring
-    shared_grads, posted = exchange
-    sums, grad_k, grad_v, heads, key_heads = results
-    DIM: gl.constexpr = key_and_value.shape[2]
-    dtype: gl.constexpr = key_and_value.dtype
+    """A consumer. It owns the SIDE-th 64 keys, and works on transposed [keys, queries] tiles."""
+    keys, first_key = work.task.rows, work.task.first
+    queries, band, tiles = work.walk
+    owned, buffers = rings.owned.buffers, rings.queries.buffers
+    DIM: gl.constexpr = owned.shape[2]
+    dtype: gl.constexpr = owned.dtype
     layout: gl.constexpr = product_layout(TILE)
     by_query: gl.constexpr = gl.SliceLayout(0, layout)
     as_operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(DIM), 2)
@@ -123,161 +145,155 @@ def _consume(
     zeros = gl.zeros([TILE, TILE], gl.float32, layout)
     key_gradient = gl.zeros([TILE, DIM], gl.float32, product_layout(DIM))
     value_gradient = key_gradient
-    mbarrier.wait(owned_filled, 0)
+    acquire_filled(rings.owned, 0)
     step = 0
-    for head in range(first_head, first_head + head_count):
-        for tile in range(tiles[0], tiles[3]):
-            start, stop = column_tile(tile, entries, queries, TILE)
-            stage, zero = step % STAGES, opaque_zero(step)
-            all_keys = key_and_value.index(zero)
-            own_keys, own_values = (
-                all_keys.slice(SIDE * TILE, TILE),
-                key_and_value.index(zero + 1).slice(SIDE * TILE, TILE),
-            )
-            query_tile, upstream = query_tiles.index(stage), upstream_tiles.index(stage)
-            mbarrier.wait(filled.index(stage), step // STAGES & 1)
-            scoring = warpgroup_mma(own_keys, query_tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
-            weighing = warpgroup_mma(own_values, upstream.permute((1, 0)), zeros, use_acc=False, is_async=True)
+    for head in range(work.first_head, work.first_head + work.head_count):
+        for tile in range(tiles.begin, tiles.end):
+            # Start two products: the scores, and the weights' gradient.
+            start, stop = tile_columns(tile, work.plan, queries.length, TILE)
+            zero = opaque_zero(step)
+            all_keys = owned.index(zero)
+            own_keys, own_values = all_keys.slice(SIDE * TILE, TILE), owned.index(zero + 1).slice(SIDE * TILE, TILE)
+            stage = acquire_filled(rings.queries, step)
+            query_tile, grad_tile = buffers.query_tiles.index(stage), buffers.grad_tiles.index(stage)
+            matching = warpgroup_mma(own_keys, query_tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
+            weighing = warpgroup_mma(own_values, grad_tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
 
-            lse2 = shared_statistics.index(stage).slice(0, TILE).load(by_query)[None, :]
-            scores = warpgroup_mma_wait(1, [scoring])
-            if softcap is None:
-                weights = gl.exp2(scores * (scale * LOG2_E) - lse2)
+            # Turn the scores into weights while the second product runs.
+            lse2 = buffers.statistics.index(stage).slice(0, TILE).load(by_query)[None, :]
+            scores = warpgroup_mma_wait(1, [matching])
+            if scoring.softcap is None:
+                weights = gl.exp2(scores * (scoring.scale * LOG2_E) - lse2)
             else:
-                scores = squash(scores * (scale / softcap), dtype)
-                weights = gl.exp2(scores * (softcap * LOG2_E) - lse2)
-            if (tile < tiles[1]) | (tile >= tiles[2]) | (first_key + KEYS > keys):
+                scores = fast_tanh(scores * (scoring.scale / scoring.softcap), dtype)
+                weights = gl.exp2(scores * (scoring.softcap * LOG2_E) - lse2)
+            if is_edge(tile, tiles) | (first_key + KEYS > keys.length):
                 rows = first_key + SIDE * TILE + gl.arange(0, TILE, gl.SliceLayout(1, layout))
-                shown = visible(rows, start, stop, -highest, -lowest, zero + gl.arange(0, TILE, by_query))
-                weights = gl.where(shown & (rows < keys)[:, None], weights, 0.0)
+                shown = visible(band, rows, start, stop, zero + gl.arange(0, TILE, by_query))
+                weights = gl.where(shown & (rows < keys.length)[:, None], weights, 0.0)
             rounded = gl.convert_layout(weights.to(dtype), as_operand)
-            if softcap is not None:
-                weights *= 1 - scores * scores
+            if scoring.softcap is not None:
+                weights *= 1 - scores * scores  # the derivative of tanh
 
-            delta = shared_statistics.index(stage).slice(TILE, TILE).load(by_query)[None, :]
+            # Form the scores' gradient, and share it with the other consumer.
+            delta = buffers.statistics.index(stage).slice(TILE, TILE).load(by_query)[None, :]
             grad_weights = warpgroup_mma_wait(0, [weighing])
-            if lift is not None:  # the loader has lifted `delta`
-                grad_weights *= lift
+            if work.lift is not None:  # the loader has lifted `delta`
+                grad_weights *= work.lift
             grad_scores = (weights * (grad_weights - delta)).to(dtype)
             if DIM > TILE:
-                value_sum = warpgroup_mma(rounded, upstream, value_gradient, is_async=True)
-            both_grads = shared_grads.index(step & 1)
+                value_sum = warpgroup_mma(rounded, grad_tile, value_gradient, is_async=True)
+            # This stage is free. The other consumer read it two steps ago at the latest, and this one has since waited
+            # for a stage that the other published after that read.
+            shared = stage_of(rings.exchange, step)
+            both_grads = rings.exchange.buffers.index(shared)
             both_grads.slice(SIDE * TILE, TILE).store(grad_scores)
             fence_async_shared()
-            signal(posted.index(step & 1))
+            publish(rings.exchange, shared)
 
-            # The consumers halve q's gradient: by features if there are 128, and otherwise by taking turns.
+            # Add to the three gradients. The consumers divide q's: by features at head dim 128, by turns at 64.
             own_grads = gl.convert_layout(grad_scores, as_operand)
             if DIM > TILE or step & 1 == SIDE:
                 FEATURE: gl.constexpr = SIDE * (DIM - TILE)
                 if DIM == TILE:
-                    value_sum = warpgroup_mma(rounded, upstream, value_gradient, is_async=True)
-                mbarrier.wait(posted.index(step & 1), step >> 1 & 1)
+                    value_sum = warpgroup_mma(rounded, grad_tile, value_gradient, is_async=True)
+                acquire_filled(rings.exchange, step)
                 key_part = all_keys.slice(FEATURE, TILE, 1)
                 query_sum = warpgroup_mma(both_grads.permute((1, 0)), key_part, zeros, use_acc=False, is_async=True)
                 key_sum = warpgroup_mma(own_grads, query_tile, key_gradient, is_async=True)
                 value_gradient, query_gradient = warpgroup_mma_wait(1, [value_sum, query_sum])
-                if lift is not None:
-                    query_gradient *= inverse_of_power(lift)
-                first_row = sums + (((query_start + start) * heads + head) * DIM + FEATURE)
+                if work.lift is not None:
+                    query_gradient *= inverse_of_power(work.lift)
+                first_row = gradients.query_sums + (((queries.start + start) * heads + head) * DIM + FEATURE)
                 _add_tile(first_row, heads * DIM, stop - start, query_gradient)
                 key_gradient = warpgroup_mma_wait(0, [key_sum])
             else:
-                value_gradient = warpgroup_mma(rounded, upstream, value_gradient)
+                value_gradient = warpgroup_mma(rounded, grad_tile, value_gradient)
                 key_gradient = warpgroup_mma(own_grads, query_tile, key_gradient)
-            signal(emptied.index(stage))
+            release(rings.queries, stage)
             step += 1
 
-    stride, count = key_heads * DIM, keys - first_key - SIDE * TILE
-    if lift is not None:
-        scale /= lift
-    _deliver(grad_k + SIDE * TILE * stride, stride, count, key_gradient * scale)
-    _deliver(grad_v + SIDE * TILE * stride, stride, count, value_gradient)
+    stride, count = key_heads * DIM, keys.length - first_key - SIDE * TILE
+    scale = scoring.scale if work.lift is None else scoring.scale / work.lift
+    _deliver(gradients.grad_k + SIDE * TILE * stride, stride, count, key_gradient * scale)
+    _deliver(gradients.grad_v + SIDE * TILE * stride, stride, count, value_gradient)
 
 
 @gluon.jit(do_not_specialize=COUNTS)
 def _backward_kernel(
-    sums: gl.tensor, grad_k: gl.tensor, grad_v: gl.tensor, statistics: gl.tensor, bounds: gl.tensor,
-    slots: gl.tensor, tasks: gl.tensor, entries: gl.tensor,
-    grad_descriptor: gl.tensor, grad_base: gl.tensor, grad_strides: gl.tuple,
-    q_descriptor: gl.tensor, q_base: gl.tensor, q_strides: gl.tuple,
-    k_descriptor: gl.tensor, k_base: gl.tensor, k_strides: gl.tuple,
-    v_descriptor: gl.tensor, v_base: gl.tensor, v_strides: gl.tuple,
-    query_offsets: gl.tensor, key_bounds: gl.tensor,
-    sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor, heads: gl.tensor, group: gl.tensor,
-    scale: gl.tensor, softcap: gl.tensor, left: gl.tensor, right: gl.tensor, PADDED: gl.constexpr, DIM: gl.constexpr,
+    gradients: Gradients, statistics: Statistics, slots: gl.tensor, plan: Plan,
+    grad_descriptor: gl.tensor, grad_out: Strided,
+    q_descriptor: gl.tensor, k_descriptor: gl.tensor, v_descriptor: gl.tensor,
+    operands: Operands, sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor,
+    heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    head_count = group * 0 + 1 if grad_k.dtype.element_ty == gl.float32 else group
-    part, slot = locate_program(tasks, slots, heads // head_count, False)
+    counts = Counts(sequences, query_tokens, key_tokens, heads, group, left, right)
+    # A program takes all query heads of its key head, or just one if the keys' gradients are float32 sums.
+    head_count = group * 0 + 1 if gradients.grad_k.dtype.element_ty == gl.float32 else group
+    part, slot = locate_program(plan, slots, heads // head_count, LAST_FIRST=False)
     first_head, key_head = part * head_count, part * head_count // group
-    if PADDED:
-        sequence, first = slot % sequences, slot // sequences * KEYS
-    else:
-        sequence, first = locate_slot(key_bounds, sequences, slot, KEYS)
-    key_start, keys = sequence_span(key_bounds, sequence, sequences, key_tokens, PADDED)
-    query_start, queries = sequence_span(query_offsets, sequence, sequences, query_tokens, False)
-    queries = reachable(queries, sequence, sequences)
-    lowest, highest = band(queries, keys, left, right)
-    if tasks is None:
-        tiles = band_tiles(first, keys, queries, -highest, -lowest, KEYS, TILE)
-    else:
-        first, keys, listed = locate_task(tasks, slot, KEYS)
-        tiles = (2 * listed[0], 2 * listed[1], 2 * listed[2], 2 * listed[3])  # two steps to an entry
-
-    if first >= keys:
+    task = locate_task(operands, counts, plan, slot, KEYS, BY_KEY=True)
+    keys, first = task.rows, task.first
+    queries, band, entries = locate_walk(operands, counts, plan, task, KEYS, TILE, BY_KEY=True)
+    walk = Walk(queries, band, in_tiles(entries, plan, TILE))
+    if first >= keys.length:
         return
 
-    dtype: gl.constexpr = k_base.dtype.element_ty
-    owned = (gl.allocate_shared_memory(dtype, [2, KEYS, DIM], OPERAND), new_barriers(1, 2).index(0))
-    ring = (
-        gl.allocate_shared_memory(dtype, [STAGES, TILE, DIM], OPERAND),
-        gl.allocate_shared_memory(dtype, [STAGES, TILE, DIM], OPERAND),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 2 * TILE], FLAT),
-        new_barriers(STAGES, 3),  # filled: with the queries, their gradient and their statistics
-        new_barriers(STAGES, 2),  # emptied: by both consumers
+    dtype: gl.constexpr = operands.k.base.dtype.element_ty
+    owned = Ring(
+        buffers=gl.allocate_shared_memory(dtype, [2, KEYS, DIM], OPERAND),
+        filled=new_barriers(1, 2),  # by the keys and the values
+        emptied=None,
     )
-    exchange = (gl.allocate_shared_memory(dtype, [2, KEYS, TILE], OPERAND), new_barriers(2, 2))
+    query_ring = Ring(
+        buffers=QueryBuffers(
+            query_tiles=gl.allocate_shared_memory(dtype, [STAGES, TILE, DIM], OPERAND),
+            grad_tiles=gl.allocate_shared_memory(dtype, [STAGES, TILE, DIM], OPERAND),
+            statistics=gl.allocate_shared_memory(gl.float32, [STAGES, 2 * TILE], FLAT),
+        ),
+        filled=new_barriers(STAGES, 3),  # once for each buffer
+        emptied=new_barriers(STAGES, 2),  # by both consumers
+    )
+    exchange = Ring(
+        buffers=gl.allocate_shared_memory(dtype, [2, KEYS, TILE], OPERAND),
+        filled=new_barriers(2, 2),  # by both consumers
+        emptied=None,
+    )
     fence_async_shared()  # TMA reaches the barriers through another path than the stores that set them up
     barrier()
-    k, v = (k_descriptor, k_base, k_strides), (v_descriptor, v_base, v_strides)
-    fetch(k, sequence, key_head, key_start + first, keys - first, owned[0].index(0), owned[1], False)
-    fetch(v, sequence, key_head, key_start + first, keys - first, owned[0].index(1), owned[1], False)
+    k, v, filled = Source(k_descriptor, operands.k), Source(v_descriptor, operands.v), owned.filled.index(0)
+    fetch(k, keys.sequence, key_head, keys.start + first, keys.length - first, owned.buffers.index(0), filled, False)
+    fetch(v, keys.sequence, key_head, keys.start + first, keys.length - first, owned.buffers.index(1), filled, False)
 
-    if PADDED:
-        key_start += sequence.to(gl.int64) * key_tokens
-    place = ((key_start + first) * (heads // group) + key_head) * DIM
-    work = (sequence, first_head, head_count, query_start, queries, tiles, entries)
-    mask, results = (first, keys, lowest, highest), (sums, grad_k + place, grad_v + place, heads, heads // group)
-    q, grad_out = (q_descriptor, q_base, q_strides), (grad_descriptor, grad_base, grad_strides)
-    if bounds is None:
-        lift: gl.constexpr = None
-    else:
-        lift = sequence_lift(bounds, sequence, sequences, key_head, heads // group)
+    key_heads = heads // group
+    place = ((flat_start(operands.keys, keys, key_tokens) + first) * key_heads + key_head) * DIM
+    own_gradients = Gradients(gradients.query_sums, gradients.grad_k + place, gradients.grad_v + place)
+    lift = None if statistics.bounds is None else sequence_lift(statistics.bounds, counts, keys.sequence, key_head)
+    work, rings = Work(first_head, head_count, walk, plan, task, lift), Rings(owned, query_ring, exchange)
+    q, upstream = Source(q_descriptor, operands.q), Source(grad_descriptor, grad_out)
     gl.warp_specialize(
         [
-            (_consume, (work, mask, owned, ring, exchange, results, scale, softcap, lift, gl.constexpr(0))),
-            (_consume, (work, mask, owned, ring, exchange, results, scale, softcap, lift, gl.constexpr(1))),
-            (_load, (work, q, grad_out, statistics, query_tokens, ring, lift)),
+            (_differentiate, (work, scoring, rings, own_gradients, heads, key_heads, gl.constexpr(0))),
+            (_differentiate, (work, scoring, rings, own_gradients, heads, key_heads, gl.constexpr(1))),
+            (_load_queries, (work, q, upstream, statistics.by_row, query_tokens, query_ring)),
         ],
-        [4, 4],
-        [240, 24],
+        [4, 4],  # warps of each role after the first
+        [240, 24],  # their registers
     )
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def _prepare_kernel(
-    statistics: tl.tensor, sums: tl.tensor, out: tl.tensor, lse: tl.tensor, grad_lse: tl.tensor,
-    grad_out: tl.tensor, grad_strides: tl.tuple, query_tokens: tl.tensor, heads: tl.tensor,
-    DIM: tl.constexpr, BLOCK: tl.constexpr,
+    statistics: tl.tensor, sums: tl.tensor, outputs: Outputs, grad_out: Strided,
+    query_tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the rows' statistics, [heads, tokens, (lse2, delta)], and zeroes the sums for q's gradient."""
+    """Writes the rows' `Statistics.by_row`, and zeroes the sums for q's gradient."""
+    out, lse, grad_lse = outputs
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     token, head, feature = row // heads, row % heads, tl.arange(0, DIM)[None, :]
     present = token < query_tokens
     output = tl.load(out + row[:, None] * DIM + feature, present[:, None], 0.0).to(tl.float32)
-    upstream = tl.load(
-        grad_out + (token * grad_strides[1] + head * grad_strides[2])[:, None] + feature, present[:, None], 0.0
-    )
+    upstream = tl.load(pair_addresses(grad_out, token, head)[:, None] + feature, present[:, None], 0.0)
     # A row with no keys has an output of zeros, and must not pass on a NaN in its upstream gradient.
     delta = tl.sum(tl.where(output == 0, 0.0, output * upstream), 1) - tl.load(grad_lse + row, present, 0.0)
     place = 2 * (head * query_tokens + token)
@@ -292,27 +308,29 @@ def backward(
     """Gradients of q, k and v, and each row's `delta = sum(out * grad_out) - grad_lse`."""
     q, k, v = problem.q, problem.k, problem.v
     tokens, heads, dim = q.shape
-    upstream = source_of(grad_out, TILE.value)
+    grad_descriptor = describe(grad_out, TILE.value)
+    aligned_grad = strided(grad_descriptor.base)
     statistics, sums = lse.new_empty(heads, tokens, 2), lse.new_empty(q.shape)
     launch(
         _prepare_kernel, ceil_div(tokens * heads, BLOCK), q.device,
-        statistics, sums, out.contiguous(), lse.contiguous(), grad_lse.contiguous(),
-        upstream[1], cache_strides(upstream[1]), tokens, heads, dim, BLOCK,
+        statistics, sums, Outputs(out.contiguous(), lse.contiguous(), grad_lse.contiguous()), aligned_grad,
+        tokens, heads, dim, BLOCK,
     )  # fmt: skip
 
     # A plan may have keys that every query sees. A program for each query head keeps those from finishing last.
     by_head = problem.by_key is not None and heads > k.shape[-2]
-    grad_k, grad_v = (lse.new_zeros(k.shape), lse.new_zeros(v.shape)) if by_head else new_key_gradients(problem)
-    slots, *schedule = key_work(problem, KEYS.value)
+    grad_k, grad_v = (lse.new_zeros(x.shape) if by_head else new_gradient(x) for x in (k, v))
+    slots, plan = key_work(problem, KEYS.value)
+    bounds = score_bounds(problem, grad_out, grad_lse)
+    descriptors = describe(q, TILE.value), describe(k, KEYS.value), describe(v, KEYS.value)
     launch(
         _backward_kernel, slots * (heads if by_head else k.shape[-2]), q.device,
-        sums, grad_k, grad_v, statistics, score_bounds(problem, grad_out, grad_lse), slots, *schedule,
-        *upstream, *source_of(q, TILE.value), *source_of(k, KEYS.value), *source_of(v, KEYS.value),
-        problem.query_offsets, problem.key_bounds,
-        problem.sequences, tokens, k.shape[-3], heads, heads // k.shape[-2],
-        problem.scale, problem.softcap or None, problem.left, problem.right, problem.padded, dim, num_warps=4,
+        Gradients(sums, grad_k, grad_v), Statistics(statistics, bounds), slots, plan,
+        grad_descriptor, aligned_grad, *descriptors,
+        *shared_arguments(problem, *(descriptor.base for descriptor in descriptors)), dim, num_warps=4,
     )  # fmt: skip
+    del descriptors  # they may hold copies of the inputs
 
     if by_head:
-        grad_k, grad_v = finish(grad_k, k.dtype), finish(grad_v, v.dtype)
-    return finish(sums, q.dtype, problem.scale), grad_k, grad_v, statistics[..., 1].T
+        grad_k, grad_v = finish_sums(grad_k, k.dtype), finish_sums(grad_v, v.dtype)
+    return finish_sums(sums, q.dtype, problem.scale), grad_k, grad_v, statistics[..., 1].T

@@ -1,4 +1,4 @@
-"""Bounds on the scores' gradient, for its lift: one for each sequence and key head.
+"""Bounds on the scores' gradient, for its lift (see `device/lift.py`): one for each sequence and key head.
 
 A key's gradient sums over the queries of its sequence and the heads of its group, so those share a lift.
 A score's gradient is at most `|grad_out . (value - out)| + |grad_lse|`, and `out` is no longer than the longest value.
@@ -12,16 +12,16 @@ from torch import Tensor
 from longspan.device.launch import launch
 from longspan.device.lift import lift_for, needs_lift
 from longspan.device.maths import INFINITY
+from longspan.device.storage import Packing, flat_start, packing_of, span_of, within_offsets
 from longspan.ops.attention.problem import Problem
-from longspan.ops.attention.triton_forward import COUNTS
-from longspan.ops.attention.triton_layout import sequence_span
+from longspan.ops.attention.triton_tasks import COUNTS, Counts
 
 BLOCK = 4096  # tokens per step
 
 
 @triton.jit
 def _largest(column: tl.tensor, stride: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Of the finite magnitudes. The others have no finite gradient to protect."""
+    """The largest finite magnitude in a column. A row with inf or NaN has no finite gradient to protect."""
     largest = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, count, BLOCK):
         row = first + tl.arange(0, BLOCK)
@@ -33,19 +33,18 @@ def _largest(column: tl.tensor, stride: tl.tensor, count: tl.tensor, BLOCK: tl.c
 @triton.jit(do_not_specialize=COUNTS)
 def _bound_kernel(
     bounds: tl.tensor, upstream_norms: tl.tensor, grad_lse: tl.tensor, value_norms: tl.tensor,
-    query_offsets: tl.tensor, key_bounds: tl.tensor,
+    query_packing: Packing, key_packing: Packing,
     sequences: tl.tensor, query_tokens: tl.tensor, key_tokens: tl.tensor, heads: tl.tensor, group: tl.tensor,
-    PADDED: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one query head of one sequence."""
     sequence, head, key_heads = tl.program_id(0) // heads, tl.program_id(0) % heads, heads // group
-    query_start, queries = sequence_span(query_offsets, sequence, sequences, query_tokens, False)
-    key_start, keys = sequence_span(key_bounds, sequence, sequences, key_tokens, PADDED)
-    if PADDED:
-        key_start += sequence.to(tl.int64) * key_tokens
-    value = _largest(value_norms + key_start * key_heads + head // group, key_heads, keys, BLOCK)
-    upstream = _largest(upstream_norms + query_start * heads + head, heads, queries, BLOCK)
-    bound = 2 * upstream * value + _largest(grad_lse + query_start * heads + head, heads, queries, BLOCK)
+    queries = span_of(query_packing, sequence, sequences, query_tokens)
+    keys = span_of(key_packing, sequence, sequences, key_tokens)
+    key_start = flat_start(key_packing, keys, key_tokens)
+    value = _largest(value_norms + key_start * key_heads + head // group, key_heads, keys.length, BLOCK)
+    upstream = _largest(upstream_norms + queries.start * heads + head, heads, queries.length, BLOCK)
+    bound = 2 * upstream * value + _largest(grad_lse + queries.start * heads + head, heads, queries.length, BLOCK)
     tl.atomic_max(bounds + sequence * key_heads + head // group, bound, sem="relaxed")
 
 
@@ -60,15 +59,14 @@ def score_bounds(problem: Problem, grad_out: Tensor, grad_lse: Tensor) -> Tensor
     bounds = grad_lse.new_zeros(problem.sequences, v.shape[-2])
     launch(
         _bound_kernel, problem.sequences * heads, v.device, bounds, upstream_norms, grad_lse.contiguous(), value_norms,
-        problem.query_offsets, problem.key_bounds, problem.sequences, tokens, v.shape[-3], heads, heads // v.shape[-2],
-        problem.padded, BLOCK, num_warps=8,
+        packing_of(problem.q, problem.query_offsets), packing_of(v, problem.key_bounds),
+        problem.sequences, tokens, v.shape[-3], heads, heads // v.shape[-2], BLOCK, num_warps=8,
     )  # fmt: skip
     return bounds
 
 
 @triton.jit
-def sequence_lift(
-    bounds: tl.tensor, sequence: tl.tensor, sequences: tl.tensor, key_head: tl.tensor, key_heads: tl.tensor
-) -> tl.tensor:
-    """Tokens outside the offsets have no bound, and no gradient to lift."""
-    return lift_for(tl.load(bounds + sequence * key_heads + key_head, (sequence >= 0) & (sequence < sequences), 0.0))
+def sequence_lift(bounds: tl.tensor, counts: Counts, sequence: tl.tensor, key_head: tl.tensor) -> tl.tensor:
+    """The lift of one sequence and key head. Tokens outside the offsets have no bound, and no gradient to lift."""
+    place = bounds + sequence * (counts.heads // counts.group) + key_head
+    return lift_for(tl.load(place, within_offsets(sequence, counts.sequences), 0.0))

@@ -13,34 +13,33 @@ from longspan.core.sinks import merged_sink
 from longspan.device.launch import ceil_div, padded, target_of
 from longspan.device.maths import INFINITY
 from longspan.device.merge import merge_splits
+from longspan.device.storage import pair_addresses, tokens_in_span
+from longspan.device.tiles import load_features, width_for
 from longspan.ops.attention import configs
 from longspan.ops.attention.problem import Problem
-from longspan.ops.attention.triton_forward import COUNTS, attend_tile, empty_state, finish_rows, launch_on
-from longspan.ops.attention.triton_layout import (
-    band,
-    band_tiles,
-    head_base,
-    locate_slot,
-    reachable,
-    sequence_span,
-    slot_count,
+from longspan.ops.attention.triton_forward import attend_tile, empty_state, finish_rows
+from longspan.ops.attention.triton_tasks import (
+    COUNTS,
+    Counts,
+    Operands,
+    Scoring,
+    launch_on,
+    locate_task,
+    locate_walk,
+    query_work,
 )
 
 MOST_SPLITS = 128
-LEAST_SHARE = 256  # keys; a shorter share does not repay its part of the merge
+LEAST_SHARE = 256  # keys; merging a shorter share would cost more time than splitting saves
 FEWEST_ROWS = 16  # of a matrix product
 
 
 @triton.jit(do_not_specialize=[*COUNTS, "splits"])
 def _decode_kernel(
     out: tl.tensor, lse: tl.tensor, sink: tl.tensor, splits: tl.tensor,
-    q: tl.tensor, k: tl.tensor, v: tl.tensor,
-    q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    query_offsets: tl.tensor, key_bounds: tl.tensor,
-    sequences: tl.tensor, query_tokens: tl.tensor, key_tokens: tl.tensor, heads: tl.tensor, group: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor,
-    PADDED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    operands: Operands, sequences: tl.tensor, query_tokens: tl.tensor, key_tokens: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, scoring: Scoring, left: tl.tensor, right: tl.tensor,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     HEADS: tl.constexpr, POSITIVE_SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `out` [Tq, H, splits, Dv] and `lse` [Tq, H, splits]."""
@@ -49,38 +48,35 @@ def _decode_kernel(
     head_tiles = heads // group * group_tiles
     head_tile, rest = tl.program_id(0) % head_tiles, tl.program_id(0) // head_tiles
     key_head, split = head_tile // group_tiles, rest % splits
-    sequence, first = locate_slot(query_offsets, sequences, rest // splits, QUERIES)
-    query_start, queries = sequence_span(query_offsets, sequence, sequences, query_tokens, False)
-    if first >= queries:
+    counts = Counts(sequences, query_tokens, key_tokens, heads, group, left, right)
+    task = locate_task(operands, counts, None, rest // splits, QUERIES)
+    queries, first = task.rows, task.first
+    if first >= queries.length:
         return
-    key_start, keys = sequence_span(key_bounds, sequence, sequences, key_tokens, PADDED)
-    keys = reachable(keys, sequence, sequences)
-    lowest, highest = band(queries, keys, left, right)
-    tiles = band_tiles(first, queries, keys, lowest, highest, QUERIES, KEYS)
-    share = tl.cdiv(tiles[3] - tiles[0], splits)
-    begin = tiles[0] + split * share
+    keys, band, tiles = locate_walk(operands, counts, None, task, QUERIES, KEYS)
+    share = tl.cdiv(tiles.end - tiles.begin, splits)
+    begin = tiles.begin + split * share
 
+    # Each row of the tile is a query, and a member of the key head's group.
     rows = first + tl.arange(0, QUERIES * HEADS) // HEADS
     member = head_tile % group_tiles * HEADS + tl.arange(0, QUERIES * HEADS) % HEADS
-    real = (rows < queries) & (member < group)
-    token, head = query_start + rows, (key_head * group + member).to(tl.int64)
-    features = tl.arange(0, WIDTH).to(tl.int64)[None, :]
-    q += (token * q_strides[1] + head * q_strides[2])[:, None]
-    query_tile = tl.load(q + features * q_strides[3], real[:, None] & (features < DIM), 0.0)
-    k = head_base(k, k_strides, sequence, key_start, key_head)
-    v = head_base(v, v_strides, sequence, key_start, key_head)
+    real = (rows < queries.length) & (member < group)
+    token, head = queries.start + rows, (key_head * group + member).to(tl.int64)
+    query_rows = pair_addresses(operands.q, token, head)[:, None]
+    query_tile = load_features(query_rows, operands.q.feature_stride, real, 0, DIM, width_for(DIM))
+    k, v = tokens_in_span(operands.k, keys, key_head), tokens_in_span(operands.v, keys, key_head)
 
-    output, running_max, running_sum = empty_state(QUERIES * HEADS, VALUE_WIDTH)
-    for tile in range(begin, tl.minimum(begin + share, tiles[3])):
-        output, running_max, running_sum = attend_tile(
-            output, running_max, running_sum, query_tile, k, v, k_strides, v_strides,
-            rows, tile * KEYS, keys, lowest, highest, scale, softcap, DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, True,
+    state = empty_state(QUERIES * HEADS, VALUE_DIM)
+    for tile in range(begin, tl.minimum(begin + share, tiles.end)):
+        state = attend_tile(
+            state, scoring, query_tile, k, v, band, rows, tile * KEYS, keys.length,
+            DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, EDGE=True,
         )  # fmt: skip
 
     sink_logit = -INFINITY if sink is None else tl.load(sink + head, real, 0.0)
-    output, row_lse = finish_rows(output, running_max, running_sum, sink_logit)
+    output, row_lse = finish_rows(state, sink_logit)
     places = (token * heads + head) * splits + split
-    value_features = tl.arange(0, VALUE_WIDTH)[None, :]
+    value_features = tl.arange(0, width_for(VALUE_DIM))[None, :]
     out += places[:, None] * VALUE_DIM + value_features
     tl.store(out, output.to(out.dtype.element_ty), real[:, None] & (value_features < VALUE_DIM))
     tl.store(lse + places, row_lse, real)
@@ -98,13 +94,13 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     tiles = configs.Tiles(rows // tile_heads, config.keys, config.warps, config.stages)
     head_tiles = key_heads * ceil_div(group, tile_heads)
 
-    # Splits only fill the GPU, so its size bounds the partial results whatever the lengths are.
+    # Split only until the GPU is full. The partial results then have a bounded size, whatever the lengths are.
     busy = max(problem.sequences, ceil_div(tokens, tiles.queries)) * head_tiles
     reach = min(k.shape[-3], problem.left + tokens)
     splits = max(min(config.resident * target.processors // busy, reach // LEAST_SHARE, MOST_SPLITS), 1)
-    programs = slot_count(problem.query_offsets, tokens, tiles.queries) * splits * head_tiles
+    programs = query_work(problem, tiles.queries)[0] * splits * head_tiles
 
-    def attend(*results: Tensor | None) -> None:
+    def launch_into(*results: Tensor | None) -> None:
         launch_on(
             _decode_kernel, programs, problem, tiles, *results, splits,
             HEADS=tile_heads, POSITIVE_SCALE=problem.scale > 0,
@@ -112,8 +108,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
 
     sink = merged_sink(problem.sink, torch.float32)
     if splits == 1:
-        attend(out, lse, sink)
+        launch_into(out, lse, sink)
         return
     partial_out, partial_lse = lse.new_empty(tokens, heads, splits, value_dim), lse.new_empty(tokens, heads, splits)
-    attend(partial_out, partial_lse, None)
+    launch_into(partial_out, partial_lse, None)
     merge_splits(out, lse, sink, partial_out, partial_lse, MOST_SPLITS)

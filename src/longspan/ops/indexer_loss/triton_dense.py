@@ -11,58 +11,64 @@ import triton.language as tl
 from torch import Tensor
 
 from longspan.device.launch import ceil_div, launch, padded, target_of
-from longspan.device.maths import INFINITY, dot
-from longspan.device.tiles import load_tile
+from longspan.device.maths import INFINITY, dot, relu
+from longspan.device.softmax import shift_for
+from longspan.device.storage import tokens_of_head
+from longspan.device.tiles import load_tile, row_addresses
 from longspan.ops.indexer_loss import configs, triton_dense_gradients
 from longspan.ops.indexer_loss.problem import Gradients, Problem, Results
 from longspan.ops.indexer_loss.triton_divergence import (
+    CROSS,
     LIFT,
+    MASS,
+    MAXIMUM,
+    STATISTICS,
+    SUM,
     cross_terms,
-    finish,
+    finish_loss,
     new_statistics,
-    relu,
     score_gradient,
-    shift_for,
 )
-from longspan.ops.indexer_loss.triton_keys import panel_ranges
 from longspan.ops.indexer_loss.triton_target import fill_target, with_lse
+from longspan.ops.indexer_loss.triton_tasks import COUNTS, Indexer, Ranges, indexer_of, panel_ranges
 
 
-@triton.jit(do_not_specialize=["rows", "first_key", "keys"])
+@triton.jit(do_not_specialize=COUNTS)
 def _dense_score_kernel(
-    q: tl.tensor, k: tl.tensor, weights: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, weight_strides: tl.tuple,
-    scale: tl.tensor, starts: tl.tensor, ends: tl.tensor, rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor,
+    indexer: Indexer, scale: tl.tensor, ranges: Ranges, rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor,
     workspace: tl.tensor, row_stride: tl.tensor, statistics: tl.tensor, score_lse: tl.tensor, mass: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Advances `statistics`, or without them turns the workspace's target into the scores' gradient."""
+    """Scores a tile of rows on every SPLITS-th tile of the panel's keys.
+
+    The forward adds them to `statistics`. The backward passes None for those, and the scores' gradient then replaces
+    the target in the workspace.
+    """
     first_row, split = (tl.cdiv(rows, QUERIES) - 1 - tl.program_id(0) // SPLITS) * QUERIES, tl.program_id(0) % SPLITS
     row = first_row + tl.arange(0, QUERIES)
-    low, high = panel_ranges(starts, ends, row, rows, first_key, keys)
-    row_weights = weights + tl.minimum(row, rows - 1).to(tl.int64) * weight_strides[0]
+    low, high = panel_ranges(ranges, row, rows, first_key, keys)
+    row_weights = row_addresses(indexer.weights, tl.minimum(row, rows - 1))
     if statistics is not None:
-        own = statistics + (row * SPLITS + split) * 4
-        running_max, running_sum = tl.load(own, row < rows, 0.0), tl.load(own + 1, row < rows, 0.0)
+        own = statistics + (row * SPLITS + split) * STATISTICS
+        running_max, running_sum = tl.load(own + MAXIMUM, row < rows, 0.0), tl.load(own + SUM, row < rows, 0.0)
     else:
         row_lse, row_mass = tl.load(score_lse + row, row < rows, 0.0), tl.load(mass + row, row < rows, 0.0)
 
     for tile in range(tl.min(low) // KEYS + split, tl.cdiv(tl.max(high), KEYS), SPLITS):
-        key_tile = load_tile(k, k_strides[0], k_strides[1], tile * KEYS, keys, KEYS, DIM, WIDTH)
+        key_tile = load_tile(tokens_of_head(indexer.k, 0), tile * KEYS, keys, KEYS, DIM, WIDTH)
         scores = tl.zeros((QUERIES, KEYS), tl.float32)
         for head in range(HEADS):
-            wide_head = tl.cast(head, tl.int64)
-            head_q = q + wide_head * q_strides[1]
-            query_tile = load_tile(head_q, q_strides[0], q_strides[2], first_row, rows, QUERIES, DIM, WIDTH)
-            weight = tl.load(row_weights + wide_head * weight_strides[1]).to(tl.float32)
+            query_tile = load_tile(tokens_of_head(indexer.q, head), first_row, rows, QUERIES, DIM, WIDTH)
+            weight = tl.load(row_weights + tl.cast(head, tl.int64) * indexer.weights.feature_stride).to(tl.float32)
             scores += weight[:, None] * relu(dot(query_tile, key_tile.T))
 
         slot = tile * KEYS + tl.arange(0, KEYS)[None, :]
         visible = (slot >= low[:, None]) & (slot < high[:, None])
         scores = tl.where(visible, scores * scale, -INFINITY)
         places = workspace + row[:, None] * row_stride + slot  # the workspace holds whole tiles
-        # Outside a range the target is 0, and so are the shares. Taking that 0 from them keeps the
-        # arithmetic in the product's layout, where a thread holds few rows and nothing spills.
+        # Outside a row's range the target must read as 0, and `shares` is 0 there. Using it in place of a literal 0
+        # makes the compiler keep the product's layout, in which a thread holds few rows and nothing spills.
         if statistics is not None:
             new_max = tl.maximum(running_max, tl.max(scores, 1))
             shift = shift_for(new_max)
@@ -70,30 +76,33 @@ def _dense_score_kernel(
             target = tl.where(visible, tl.load(places), shares)
             running_sum = running_sum * tl.exp(running_max - shift) + tl.sum(shares, 1)
             running_max = new_max
-            # One thread owns each of these sums, so their order is fixed. In registers they would spill.
-            tl.atomic_add(own + 2, tl.sum(target, 1), row < rows, sem="relaxed")
-            tl.atomic_add(own + 3, tl.sum(cross_terms(target, scores), 1), row < rows, sem="relaxed")
+            # These two sums would spill if kept in registers. Only one thread adds to each, so the order is fixed.
+            tl.atomic_add(own + MASS, tl.sum(target, 1), row < rows, sem="relaxed")
+            tl.atomic_add(own + CROSS, tl.sum(cross_terms(target, scores), 1), row < rows, sem="relaxed")
         else:
             shares = tl.exp(scores - row_lse[:, None])
             target = tl.where(visible, tl.load(places), shares)
             gradient = score_gradient(shares, target, row_mass[:, None], row_mass[:, None] != 0)
-            tl.debug_barrier()  # where a tile is small, several threads read each place
+            tl.debug_barrier()  # in a small tile several threads read each place, and all must have done so
             tl.store(places, gradient)
 
     if statistics is not None:
-        tl.debug_barrier()  # likewise
-        tl.store(own, running_max, row < rows)
-        tl.store(own + 1, running_sum, row < rows)
+        tl.debug_barrier()  # every thread has read the statistics that are overwritten here
+        tl.store(own + MAXIMUM, running_max, row < rows)
+        tl.store(own + SUM, running_sum, row < rows)
 
 
 def _even_step(total: int, most: int) -> int:
-    """The size of equal, aligned pieces, of at most `most` where alignment allows."""
+    """A step that cuts `total` into nearly equal pieces: a multiple of ALIGNMENT, and at most `most` if one is."""
     units = ceil_div(total, configs.ALIGNMENT)
     return ceil_div(units, ceil_div(units, max(most // configs.ALIGNMENT, 1))) * configs.ALIGNMENT
 
 
 class Chunks:
-    """Cuts a call up. The cuts do not depend on attention's head count, which may differ between ranks."""
+    """Cuts a call into chunks of rows and panels of keys.
+
+    Ranks sum their targets piece by piece, so the cuts must not depend on attention's head count, which may differ.
+    """
 
     def __init__(self, problem: Problem) -> None:
         index_q = problem.index_q
@@ -121,12 +130,11 @@ class Chunks:
     def score(
         self, part: Problem, first_key: int, statistics: Tensor | None, score_lse: Tensor | None, mass: Tensor | None
     ) -> None:
-        q, k, weights, tiles = part.index_q, part.index_k, part.weights, self.config.dense_scores
+        q, tiles = part.index_q, self.config.dense_scores
         rows, heads, dim = q.shape
         launch(
             _dense_score_kernel, ceil_div(rows, tiles.rows) * tiles.splits, q.device,
-            q, k, weights, q.stride(), k.stride(), weights.stride(), part.index_scale,
-            part.starts, part.ends, rows, first_key, len(k),
+            indexer_of(part), part.index_scale, Ranges(part.starts, part.ends), rows, first_key, len(part.index_k),
             self.workspace, self.workspace.stride(0), statistics, score_lse, mass,
             heads, dim, padded(dim), tiles.rows, tiles.keys, tiles.splits, **tiles.options,
         )  # fmt: skip
@@ -138,7 +146,7 @@ def forward(problem: Problem, results: Results) -> None:
     for rows in chunks.rows:
         for keys, part in chunks.panels(rows):
             chunks.score(part, keys.start, statistics[rows], None, None)
-    finish(statistics, results)
+    finish_loss(statistics, results)
 
 
 def backward(problem: Problem, upstream: Tensor, score_lse: Tensor, mass: Tensor, target: Tensor) -> Gradients:
@@ -152,7 +160,7 @@ def backward(problem: Problem, upstream: Tensor, score_lse: Tensor, mass: Tensor
     peak = torch.linalg.vector_norm(factors, torch.inf).clamp_(min=torch.finfo(torch.float32).tiny)
     chunks = Chunks(problem)
     for rows in chunks.rows:
-        queries = torch.nan_to_num(index_q[rows], 0, 0, 0, out=grad_q[rows])  # its rows are free until the end
+        queries = torch.nan_to_num(index_q[rows], 0, 0, 0, out=grad_q[rows])  # borrowed until the result is ready
         sums = triton_dense_gradients.Sums(queries, factors[rows] / peak, chunks.workspace, chunks.config)
         for keys, part in chunks.panels(rows):
             chunks.score(part, keys.start, None, score_lse[rows], mass[rows])

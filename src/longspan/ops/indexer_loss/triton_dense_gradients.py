@@ -10,40 +10,38 @@ from torch import Tensor
 
 from longspan.device.launch import ceil_div, launch, padded
 from longspan.device.maths import dot
-from longspan.device.tiles import load_tile, store_tile
+from longspan.device.tiles import Rows, load_tile, store_tile
 from longspan.ops.indexer_loss.configs import Config
 from longspan.ops.indexer_loss.problem import Problem
-from longspan.ops.indexer_loss.triton_keys import panel_ranges
-
-COUNTS = ["rows", "first_key", "keys"]
+from longspan.ops.indexer_loss.triton_tasks import COUNTS, Ranges, panel_ranges
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def _query_gradient_kernel(
     q: tl.tensor, k: tl.tensor, workspace: tl.tensor, row_stride: tl.tensor,
-    starts: tl.tensor, ends: tl.tensor, rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor,
+    ranges: Ranges, rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor,
     query_sums: tl.tensor, weight_sums: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of a tile of queries walks its keys. Neighbouring programs read the same workspace rows."""
+    """A program takes one head of a tile of queries through its keys. Its neighbours read the same workspace rows."""
     first_row, head = (tl.cdiv(rows, QUERIES) - 1 - tl.program_id(0) // HEADS) * QUERIES, tl.program_id(0) % HEADS
     row = first_row + tl.arange(0, QUERIES)
-    low, high = panel_ranges(starts, ends, row, rows, first_key, keys)
+    low, high = panel_ranges(ranges, row, rows, first_key, keys)
     if tl.max(high) == 0:
         return
-    query_tile = load_tile(q + head * DIM, HEADS * DIM, 1, first_row, rows, QUERIES, DIM, WIDTH)
-    total = load_tile(query_sums + head * DIM, HEADS * DIM, 1, first_row, rows, QUERIES, DIM, WIDTH)
+    query_tile = load_tile(Rows(q + head * DIM, HEADS * DIM, 1), first_row, rows, QUERIES, DIM, WIDTH)
+    total = load_tile(Rows(query_sums + head * DIM, HEADS * DIM, 1), first_row, rows, QUERIES, DIM, WIDTH)
     weight_total = tl.load(weight_sums + row * HEADS + head, row < rows, 0.0)
     for tile in tl.range(tl.min(low) // KEYS, tl.cdiv(tl.max(high), KEYS), num_stages=STAGES):
         slot = tile * KEYS + tl.arange(0, KEYS)[None, :]
-        key_tile = load_tile(k, DIM, 1, tile * KEYS, keys, KEYS, DIM, WIDTH)
+        key_tile = load_tile(Rows(k, DIM, 1), tile * KEYS, keys, KEYS, DIM, WIDTH)
         gradient = tl.load(workspace + row[:, None] * row_stride + slot)
         dots = dot(query_tile, key_tile.T)
         gradient = tl.where((slot >= low[:, None]) & (slot < high[:, None]) & (dots > 0), gradient, 0.0)
         weight_total += tl.sum(gradient * dots, 1)
         total = dot(gradient.to(key_tile.dtype), key_tile, total)
-    tl.debug_barrier()  # where a tile is small, several threads read each sum
+    tl.debug_barrier()  # in a small tile several threads read each sum, and all must have done so
     store_tile(query_sums + head * DIM, HEADS * DIM, first_row, rows, total, DIM)
     tl.store(weight_sums + row * HEADS + head, weight_total, row < rows)
 
@@ -51,38 +49,38 @@ def _query_gradient_kernel(
 @triton.jit(do_not_specialize=COUNTS)
 def _key_gradient_kernel(
     q: tl.tensor, k: tl.tensor, workspace: tl.tensor, row_stride: tl.tensor,
-    starts: tl.tensor, ends: tl.tensor, rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor,
+    ranges: Ranges, rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor,
     factors: tl.tensor, factor_stride: tl.tensor, key_sums: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile of keys stays put while every head of every query that sees it streams past."""
+    """A program holds one tile of keys, and loops over every head of the queries that see it."""
     first_slot = tl.program_id(0) * KEYS
     slot = first_slot + tl.arange(0, KEYS)[:, None]
-    key_tile = load_tile(k, DIM, 1, first_slot, keys, KEYS, DIM, WIDTH)
+    key_tile = load_tile(Rows(k, DIM, 1), first_slot, keys, KEYS, DIM, WIDTH)
     total = tl.zeros((KEYS, WIDTH), tl.float32)
     for row_tile in range(tl.cdiv(rows, QUERIES)):
         first_row = row_tile * QUERIES
         row = first_row + tl.arange(0, QUERIES)
-        low, high = panel_ranges(starts, ends, row, rows, first_key, keys)
+        low, high = panel_ranges(ranges, row, rows, first_key, keys)
         if tl.max(((low < first_slot + KEYS) & (high > first_slot)).to(tl.int32)) > 0:
             gradient = tl.load(workspace + row[None, :] * row_stride + slot)
             gradient = tl.where((slot >= low[None, :]) & (slot < high[None, :]), gradient, 0.0)
             for head in tl.range(HEADS, num_stages=STAGES):
-                query_tile = load_tile(q + head * DIM, HEADS * DIM, 1, first_row, rows, QUERIES, DIM, WIDTH)
+                query_tile = load_tile(Rows(q + head * DIM, HEADS * DIM, 1), first_row, rows, QUERIES, DIM, WIDTH)
                 factor = tl.load(factors + head * factor_stride + row)
                 grad_dots = tl.where(dot(key_tile, query_tile.T) > 0, gradient, 0.0) * factor[None, :]
                 total = dot(grad_dots.to(query_tile.dtype), query_tile, total)
-    total += load_tile(key_sums, DIM, 1, first_slot, keys, KEYS, DIM, WIDTH)
-    tl.debug_barrier()  # where a tile is small, several threads read each sum
+    total += load_tile(Rows(key_sums, DIM, 1), first_slot, keys, KEYS, DIM, WIDTH)
+    tl.debug_barrier()  # in a small tile several threads read each sum, and all must have done so
     store_tile(key_sums, DIM, first_slot, keys, total, DIM)
 
 
 class Sums:
     """The float32 sums of one chunk of queries, over its panels.
 
-    `queries` and `weights` still lack their rows' factors. The keys' sums run over rows, so they
-    take `factors` [rows, heads] at once, which must be at most 1 in magnitude.
+    `factors` [rows, heads] are the heads' weights times the upstream gradient, scaled to at most 1 in magnitude. The
+    keys' sums run over rows, so the kernel applies them there. The caller scales `queries` and `weights` afterwards.
     """
 
     def __init__(self, index_q: Tensor, factors: Tensor, workspace: Tensor, config: Config) -> None:
@@ -94,9 +92,8 @@ class Sums:
     def add_panel(self, part: Problem, first_key: int, key_sums: Tensor) -> None:
         rows, heads, dim = self.index_q.shape
         k = torch.nan_to_num(part.index_k, 0, 0, 0).contiguous()
-        shared = (
-            self.index_q, k, self.workspace, self.workspace.stride(0), part.starts, part.ends, rows, first_key, len(k),
-        )  # fmt: skip
+        ranges = Ranges(part.starts, part.ends)
+        shared = (self.index_q, k, self.workspace, self.workspace.stride(0), ranges, rows, first_key, len(k))
         tiles = self.config.query_gradient
         launch(
             _query_gradient_kernel, ceil_div(rows, tiles.rows) * heads, k.device, *shared, self.queries, self.weights,

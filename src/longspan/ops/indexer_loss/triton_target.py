@@ -16,37 +16,44 @@ from longspan.device.cache import band_width
 from longspan.device.launch import ceil_div, launch, padded, target_of
 from longspan.device.maths import INFINITY, LOG2_E, dot
 from longspan.device.softmax import advance_softmax, base2_lse, finish_softmax
+from longspan.device.storage import Strided, pair_addresses, strided, tokens_of_head
+from longspan.device.tiles import Rows, load_features, row_addresses
+from longspan.device.visits import cut_at, load_ids, used_slots
 from longspan.ops.indexer_loss import configs
 from longspan.ops.indexer_loss.problem import Problem
-from longspan.ops.indexer_loss.triton_keys import ids_at, load_rows, panel_ranges, used_slots
+from longspan.ops.indexer_loss.triton_tasks import COUNTS, Ranges, id_rows, panel_ranges, row_ids
 
-MASK_ELEMENTS = 2**24  # that are cleared at a time, so that the masks stay within the dense stage's memory
+MASK_ELEMENTS = 2**24  # `_clear_outside` takes this many at a time, which bounds the memory of its masks
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "first_key", "keys", "splits"])
+@triton.jit(do_not_specialize=[*COUNTS, "splits"])
 def _target_kernel(
-    q: tl.tensor, kv: tl.tensor, q_strides: tl.tuple, kv_strides: tl.tuple, scale: tl.tensor,
-    indices: tl.tensor, index_strides: tl.tuple, slots: tl.tensor, starts: tl.tensor, ends: tl.tensor,
+    q: Strided, kv: Strided, scale: tl.tensor, indices: Rows, slots: tl.tensor, ranges: Ranges,
     rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor, splits: tl.tensor,
     lse: tl.tensor, target: tl.tensor, target_stride: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, QUERIES: tl.constexpr, HEAD_TILE: tl.constexpr, KEYS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `target` from `lse`, or with no `target`, joins these keys to `lse`."""
+    """Writes `target`, given attention's `lse`. If `target` is None, it adds these keys' share to `lse` instead.
+
+    The sparse stage passes `indices`, and the dense stage `ranges`. The other is None.
+    """
+    RAGGED: tl.constexpr = DIM % STEP != 0
     first_row = ((tl.cdiv(rows, QUERIES) - 1 - tl.program_id(0) // splits) * QUERIES).to(tl.int64)
     column = tl.arange(0, QUERIES * HEAD_TILE)
     row = first_row + column // HEAD_TILE
     if indices is not None:
-        row_ids = indices + first_row * index_strides[0]
-        first_tile, end = 0, used_slots(row_ids, index_strides[2], slots, keys)
+        listed = row_ids(indices, first_row, slots, keys)
+        end, _used = used_slots(listed, 0)
+        first_tile = 0
     else:
-        low, high = panel_ranges(starts, ends, row, rows, first_key, keys)
+        low, high = panel_ranges(ranges, row, rows, first_key, keys)
         first_tile, end = tl.min(low) // KEYS + tl.program_id(0) % splits, tl.max(high)
 
     for first_head in range(0, HEADS, HEAD_TILE):
         head = (first_head + column % HEAD_TILE).to(tl.int64)
         live = (row < rows) & (head < HEADS)
-        query_rows = q + row * q_strides[0] + head * q_strides[1]
+        query_rows = pair_addresses(q, row, head)[:, None]
         if target is None:
             running_max = tl.full(column.shape, -INFINITY, tl.float32)
             running_sum = tl.zeros(column.shape, tl.float32)
@@ -54,14 +61,15 @@ def _target_kernel(
         for tile in range(first_tile, tl.cdiv(end, KEYS), splits):
             slot = tile * KEYS + tl.arange(0, KEYS)
             if indices is not None:
-                ids, present = ids_at(row_ids, index_strides[2], slot, end, keys)
+                ids, present = load_ids(cut_at(listed, end), tile * KEYS, KEYS)
             else:
-                ids, present = slot.to(tl.int64), slot < end
-            key_rows = kv + ids * kv_strides[0]
+                ids, present = slot, slot < end
+            key_rows = row_addresses(tokens_of_head(kv, 0), ids)[:, None]
             dots = tl.zeros((KEYS, QUERIES * HEAD_TILE), tl.float32)
             for first in range(0, DIM, STEP):
-                key_part = load_rows(key_rows, present, kv_strides[2], first, DIM, STEP)
-                dots = dot(key_part, load_rows(query_rows, live, q_strides[2], first, DIM, STEP).T, dots)
+                key_part = load_features(key_rows, kv.feature_stride, present, first, DIM, STEP, RAGGED)
+                query_part = load_features(query_rows, q.feature_stride, live, first, DIM, STEP, RAGGED)
+                dots = dot(key_part, query_part.T, dots)
 
             logits = dots * (scale * LOG2_E)
             if target is None:
@@ -88,7 +96,7 @@ def _target_kernel(
             tl.debug_barrier()  # the next heads add to sums that other threads stored
 
 
-def _launch(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -> None:
+def _launch_target(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -> None:
     q, kv, indices = problem.q, problem.kv, problem.indices
     rows, heads, dim = q.shape
     config = configs.target_config_for(target_of(q.device).architecture, q.element_size())
@@ -97,25 +105,29 @@ def _launch(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int
     queries = tiles.rows // head_tile if indices is None else 1
     keys = tiles.keys if target is not None else min(tiles.keys, 64)  # the running statistics need registers
     splits = min(tiles.splits, ceil_div(len(kv), keys)) if indices is None and target is not None else 1
+    own_keys: tuple[Rows | None, int, Ranges | None]
+    if indices is None:
+        own_keys = None, 0, Ranges(problem.starts, problem.ends)
+    else:
+        own_keys = id_rows(indices), indices.shape[2], None
     launch(
         _target_kernel, ceil_div(rows, queries) * splits, q.device,
-        q, kv, q.stride(), kv.stride(), problem.scale,
-        indices, *((None, 0) if indices is None else (indices.stride(), indices.shape[2])),
-        problem.starts, problem.ends, rows, first_key, len(kv), splits,
+        strided(q), strided(kv), problem.scale, *own_keys, rows, first_key, len(kv), splits,
         lse, target, 0 if target is None else target.stride(0),
         heads, dim, queries, head_tile, keys, min(tiles.step, padded(dim)), **tiles.options,
     )  # fmt: skip
 
 
-def _run(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -> None:
+def _launch_by_bands(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -> None:
+    """The sparse stage takes a launch for each band of slots, so that its keys stay in L2 (see `device/cache.py`)."""
     if problem.indices is None:
-        _launch(problem, lse, target, first_key)
+        _launch_target(problem, lse, target, first_key)
         return
     slots = problem.indices.shape[2]
     width = band_width(slots, problem.kv)
     for band in (slice(first, first + width) for first in range(0, slots, width)):
         part = problem._replace(indices=problem.indices[..., band])
-        _launch(part, lse, None if target is None else target[:, band], first_key)
+        _launch_target(part, lse, None if target is None else target[:, band], first_key)
 
 
 def with_lse(problem: Problem, room: Tensor) -> Problem:
@@ -123,12 +135,12 @@ def with_lse(problem: Problem, room: Tensor) -> Problem:
     if problem.lse is not None:
         return problem
     sink = merged_sink(problem.sink, problem.dtype)
-    _run(problem, room.fill_(-math.inf) if sink is None else room.copy_(sink), None, 0)
+    _launch_by_bands(problem, room.fill_(-math.inf) if sink is None else room.copy_(sink), None, 0)
     return problem._replace(lse=room)
 
 
 def _clear_outside(target: Tensor, starts: Tensor, ends: Tensor, first_key: int) -> None:
-    """Outside a row's range, the workspace holds stale memory, or the weights of other rows' keys."""
+    """Zero the target outside each row's range, where the kernel leaves stale memory or meaningless sums."""
     key = torch.arange(first_key, first_key + target.shape[1], dtype=torch.int32, device=target.device)
     step = max(MASK_ELEMENTS // len(key), 1)
     for rows in (slice(first, first + step) for first in range(0, len(target), step)):
@@ -138,7 +150,7 @@ def _clear_outside(target: Tensor, starts: Tensor, ends: Tensor, first_key: int)
 def fill_target(problem: Problem, target: Tensor, first_key: int = 0) -> None:
     """Sum over heads and ranks. Only the slots of a row's own keys are meaningful afterwards."""
     assert problem.lse is not None
-    _run(problem, problem.lse, target, first_key)
+    _launch_by_bands(problem, problem.lse, target, first_key)
     if problem.head_group is not None and problem.starts is not None and problem.ends is not None:
         _clear_outside(target, problem.starts, problem.ends, first_key)  # NCCL can be set to abort on a NaN
     problem.sum_over_ranks(target)

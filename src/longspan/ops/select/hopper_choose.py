@@ -8,12 +8,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from longspan.ops.select.triton_choose import choose_row
-from longspan.ops.select.triton_score import COUNTS
+from longspan.ops.select.triton_tasks import COUNTS, Chunk, Ranges
 
 
 @gluon.constexpr_function
 def _stretches(size: int, run: int, warps: int) -> gl.DistributedLinearLayout:
-    """A thread holds `run` neighbours out of every `32 * run`."""
+    """Each warp holds a consecutive stretch. In it, a thread holds `run` neighbours out of every `32 * run`."""
     steps = [[1 << bit] for bit in range(size.bit_length() - 1)]
     lanes, stretch = run.bit_length() - 1, (size // warps).bit_length() - 1
     registers = steps[:lanes] + steps[lanes + 5 : stretch]
@@ -26,8 +26,8 @@ def _lanes(SIZE: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _count(flags: gl.tensor) -> gl.tensor:
-    """Floats within a thread, where their adds have a pipe to themselves; then integers, which a warp sums at once."""
+def _count_flags(flags: gl.tensor) -> gl.tensor:
+    """A thread counts in floats, whose adder is otherwise idle. A warp then sums integers, in one instruction."""
     WARPS: gl.constexpr = gl.num_warps()
     ones = gl.where(flags, 1.0, 0.0).reshape(WARPS, flags.shape[0] // WARPS // 128, 32, 4)
     return gl.sum(gl.sum(gl.sum(gl.sum(ones, 1), 2).to(gl.int32), 1), 0)
@@ -40,12 +40,17 @@ def _add(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _before(counts: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+    """The sum of the earlier counts along the axis."""
     return gl.associative_scan(counts, AXIS, _add) - counts
 
 
 @gluon.jit
 def _places(flags: gl.tensor) -> gl.tensor:
-    """A warp's stretch is rows of 128 flags. The counts of up to four rows cross the lanes as bytes of one word."""
+    """For each flag, how many are set before it.
+
+    A warp's stretch is cut into rows of 128 flags. A count within a row fits a byte, so up to four rows are packed into
+    one word and share one scan across the warp. The totals of earlier rows and warps are added afterwards.
+    """
     WARPS: gl.constexpr = gl.num_warps()
     ROWS: gl.constexpr = flags.shape[0] // WARPS // 128
     BYTES: gl.constexpr = 4 if ROWS > 4 else ROWS
@@ -68,15 +73,13 @@ def _places(flags: gl.tensor) -> gl.tensor:
 @gluon.jit(do_not_specialize=COUNTS)
 def choose_kernel(
     workspace: gl.tensor, row_step: gl.tensor, panel_step: gl.tensor, panel_start: gl.tensor, first: gl.tensor,
-    starts: gl.tensor, ends: gl.tensor, range_strides: gl.tuple, keys: gl.tensor, topk: gl.tensor,
+    ranges: Ranges, keys: gl.tensor, topk: gl.tensor,
     ids: gl.tensor, id_scores: gl.tensor, LIST: gl.constexpr, GROUPED: gl.constexpr, MERGED: gl.constexpr,
 ) -> None:  # fmt: skip
-    choose_row(
-        workspace, row_step, panel_step, panel_start, first, starts, ends, range_strides, keys, topk,
-        ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count,
-    )  # fmt: skip
+    chunk = Chunk(workspace, row_step, panel_step, panel_start, first, ranges, keys, topk)
+    choose_row(chunk, ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count_flags)
 
 
 def launch_options(width: int, decoding: bool) -> dict[str, int]:
-    """A lone row waits mostly for its own instructions to arrive, so it takes many warps and short code."""
+    """With few rows, most of the time goes to fetching instructions. More warps make each one's code shorter."""
     return {"num_warps": 16 if decoding else width // 256, "maxnreg": 128}

@@ -2,20 +2,42 @@
 
 Keys are ranked by (score down, id up). A row too long to hold is first narrowed to the k groups with
 the best maxima, ranked alike. Those hold every winner: a winner's group is outranked only by groups
-with a better key, and there are fewer than k of those. So no buffer's need depends on the scores.
+with a better key, and there are fewer than k of those. So no buffer's size depends on the scores.
 
 NaN marks an absent candidate, and fails every comparison. The steps take three functions from their
 kernel, so that the Hopper kernel can lay out the same steps its own way: `LANES(size, run)` is
 `arange(size)`, `COUNT(flags)` counts flags, and `PLACES(flags)` counts those before each lane.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from longspan.device.maths import INFINITY
-from longspan.ops.select.triton_score import COUNTS, GROUP, WORDS, mark_absent, needs_groups, row_range, within_panel
+from longspan.ops.select.triton_tasks import (
+    COUNTS,
+    GROUP,
+    WORDS,
+    Chunk,
+    Ranges,
+    mark_absent,
+    needs_groups,
+    row_range,
+    within_panel,
+    workspace_row,
+)
 
 INTERPOLATIONS = tl.constexpr(16)  # smooth scores need about 8; bisection then ends within 32 more
+
+
+class Run(NamedTuple):
+    """Candidates that lie side by side: `source[low:high]`. Each is known by its position plus `bias`."""
+
+    source: tl.tensor
+    low: tl.tensor
+    high: tl.tensor
+    bias: tl.tensor
 
 
 @triton.jit
@@ -35,7 +57,8 @@ def _winners(
     values: tl.tensor, present: tl.tensor, topk: tl.tensor, PLACES: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
     """Flags the best `topk` of the `present` values that are not NaN; earlier ones win ties."""
-    # Narrow [low, high) until exactly topk values reach low, or it holds a single float.
+    # Search for a threshold in [low, high), until exactly topk values reach `low` or only one float is left.
+    # `reach_low` and `reach_high` count the values at or above each end. Pivots are interpolated from those counts.
     low, high = _to_rank(tl.min(values, 0)), _to_rank(tl.max(values, 0)) + 1
     reach_low, reach_high, steps = present, 0, 0
     stalled = topk < 0
@@ -44,12 +67,13 @@ def _winners(
         guess = _to_float(low) + (_to_float(high) - _to_float(low)) * share
         middle = (low >> 1) + (high >> 1)
         pivot = tl.where((guess == guess) & ~stalled & (steps < INTERPOLATIONS), _to_rank(guess), middle)
-        # Ties are most often at the very bottom, among zeros or -inf.
+        # If three steps have not raised `low`, test for a tie at the very bottom, as among zeros or -inf.
         pivot = tl.where((reach_low == present) & (steps == 3), low, pivot)
         pivot = tl.minimum(tl.maximum(pivot, low + 1), high - 1)
         reach = COUNT(values >= _to_float(pivot))
         enough = reach >= topk
-        stalled = ((reach == reach_low) | (reach == reach_high)) & (reach_low - reach_high > 64)  # beside an outlier
+        # An outlier stretches the interval, and interpolation then rules out no value. Bisect after such a step.
+        stalled = ((reach == reach_low) | (reach == reach_high)) & (reach_low - reach_high > 64)
         low, reach_low = tl.where(enough, pivot, low), tl.where(enough, reach, reach_low)
         high, reach_high = tl.where(enough, high, pivot), tl.where(enough, reach_high, reach)
         steps += 1
@@ -70,7 +94,7 @@ def _list_winners(
     if floor is not None:
         values = mark_absent(values, ~(values <= floor))
         present = COUNT(values == values)
-    tl.debug_barrier()  # the list may lie over what the threads have just read
+    tl.debug_barrier()  # `winners` may be the memory that the threads have just read their candidates from
     flags = _winners(values, present, topk, PLACES, COUNT)
     tl.store(winners + PLACES(flags), labels, flags)
     return tl.minimum(present, topk)
@@ -78,10 +102,11 @@ def _list_winners(
 
 @triton.jit
 def _choose_in_run(
-    run: tl.tuple, floor: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr
-) -> tl.tensor:
-    """List the positions, plus `bias`, of the best of `source[low:high]`."""
-    source, low, high, topk, winners, bias = run
+    run: Run, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor,
+    SIZE: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`_list_winners` for a run that fits SIZE lanes."""
+    source, low, high, bias = run
     base = low // GROUP * GROUP
     lane = LANES(SIZE, 4)
     values = tl.load(source + base + lane, lane < tl.cdiv(high - base, GROUP) * GROUP, float("nan"))
@@ -100,7 +125,8 @@ def _choose_in_groups(
     position = tl.join(position, position + 1).reshape(GROUP * LIST)
     position = tl.max_contiguous(tl.multiple_of(position, 4), 4)
     values = tl.load(scores + position, position >= 0, float("nan"))
-    # A few of these lanes may be absent. With no floor there are topk groups, so the count only guides the search.
+    # `groups * GROUP` overcounts where the range ends inside a group. That is harmless: a floor brings a recount, and
+    # without one there are topk groups, so at least topk keys.
     return _list_winners(values, position + bias, groups * GROUP, floor, topk, winners, PLACES, COUNT)
 
 
@@ -124,22 +150,24 @@ def _merge(
 
 @triton.jit
 def choose_row(
-    workspace: tl.tensor, row_step: tl.tensor, panel_step: tl.tensor, panel_start: tl.tensor, first: tl.tensor,
-    starts: tl.tensor, ends: tl.tensor, range_strides: tl.tuple, keys: tl.tensor, topk: tl.tensor,
-    ids: tl.tensor, id_scores: tl.tensor,
-    LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr,
+    chunk: Chunk, ids: tl.tensor, id_scores: tl.tensor, LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr,
     LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write one row's `ids` and, unless that is None, their `id_scores`.
+
+    LIST is at least `topk`. GROUPED says that the panel is long enough to have maxima, and MERGED that there are
+    several panels.
+    """
+    panel_start, panel, topk = chunk.panel_start, chunk.panel_step * WORDS, chunk.topk
     local = tl.num_programs(0) - 1 - tl.program_id(0)  # under causal ranges, the longest rows first
-    row = (first + local).to(tl.int64)
-    panel = panel_step * WORDS
-    start, end = row_range(starts, ends, range_strides, row, keys)
-    low, high = within_panel(start, panel_start, panel), within_panel(end, panel_start, panel)
-    scores = workspace + local.to(tl.int64) * row_step * WORDS
+    row = (chunk.first + local).to(tl.int64)
+    start, end = row_range(chunk, row)
+    low, high = within_panel(chunk, start), within_panel(chunk, end)
+    scores = workspace_row(chunk, local)
     ids += row * topk
     slot = LANES(LIST, 1)
 
-    if end - start <= topk:
+    if end - start <= topk:  # every key wins
         tl.store(ids + slot, tl.where(slot < end - start, start + slot, -1), slot < topk)
         if id_scores is not None:
             position = start - panel_start + slot
@@ -151,26 +179,26 @@ def choose_row(
         if MERGED:
             winners, kept_scores = (scores + panel).to(tl.pointer_type(tl.int32)), scores + panel + panel // GROUP
             kept = tl.minimum(tl.maximum(panel_start - start, 0), topk)
-            # Once topk are kept, a later key must beat the worst of them. NaN stops nothing.
-            worst = mark_absent(tl.min(tl.load(kept_scores + slot, slot < kept, INFINITY), 0), kept == topk)
+            # Once topk are kept, a later key must beat the worst of them. Until then the floor is NaN, which bars none.
+            floor = mark_absent(tl.min(tl.load(kept_scores + slot, slot < kept, INFINITY), 0), kept == topk)
+        else:
+            floor: tl.constexpr = None  # type: ignore[no-redef]
 
         # A short row chooses among its scores, a long one among its groups' maxima.
         grouped = needs_groups(low, high, LIST)
         run_low, run_high = tl.where(grouped, low // GROUP, low), tl.where(grouped, tl.cdiv(high, GROUP), high)
-        source, bias = scores + tl.where(grouped, panel_step, 0) * WORDS, tl.where(grouped, 0, panel_start)
-        run = (source, run_low, run_high, topk, winners, bias)
+        source, bias = scores + tl.where(grouped, chunk.panel_step, 0) * WORDS, tl.where(grouped, 0, panel_start)
+        run = Run(source, run_low, run_high, bias)
         span = run_high - run_low // GROUP * GROUP
         if span <= 2 * LIST:
-            found = _choose_in_run(run, worst if MERGED else None, 2 * LIST, LANES, PLACES, COUNT)
+            found = _choose_in_run(run, floor, topk, winners, 2 * LIST, LANES, PLACES, COUNT)
         elif span <= 4 * LIST:
-            found = _choose_in_run(run, worst if MERGED else None, 4 * LIST, LANES, PLACES, COUNT)
+            found = _choose_in_run(run, floor, topk, winners, 4 * LIST, LANES, PLACES, COUNT)
         else:
-            found = _choose_in_run(run, worst if MERGED else None, GROUP * LIST, LANES, PLACES, COUNT)
+            found = _choose_in_run(run, floor, topk, winners, GROUP * LIST, LANES, PLACES, COUNT)
         tl.debug_barrier()  # the list is complete before other threads read it
         if GROUPED and grouped:
-            found = _choose_in_groups(
-                scores, found, worst if MERGED else None, topk, winners, panel_start, LIST, LANES, PLACES, COUNT
-            )
+            found = _choose_in_groups(scores, found, floor, topk, winners, panel_start, LIST, LANES, PLACES, COUNT)
             tl.debug_barrier()
 
         if MERGED:
@@ -190,7 +218,7 @@ def _lanes(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _count(flags: tl.tensor) -> tl.tensor:
+def _count_flags(flags: tl.tensor) -> tl.tensor:
     return tl.sum(flags.to(tl.int32))
 
 
@@ -202,13 +230,11 @@ def _places(flags: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=COUNTS)
 def choose_kernel(
     workspace: tl.tensor, row_step: tl.tensor, panel_step: tl.tensor, panel_start: tl.tensor, first: tl.tensor,
-    starts: tl.tensor, ends: tl.tensor, range_strides: tl.tuple, keys: tl.tensor, topk: tl.tensor,
+    ranges: Ranges, keys: tl.tensor, topk: tl.tensor,
     ids: tl.tensor, id_scores: tl.tensor, LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr,
 ) -> None:  # fmt: skip
-    choose_row(
-        workspace, row_step, panel_step, panel_start, first, starts, ends, range_strides, keys, topk,
-        ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count,
-    )  # fmt: skip
+    chunk = Chunk(workspace, row_step, panel_step, panel_start, first, ranges, keys, topk)
+    choose_row(chunk, ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count_flags)
 
 
 def launch_options(width: int, decoding: bool) -> dict[str, int]:

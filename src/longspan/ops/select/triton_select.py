@@ -1,7 +1,7 @@
 """The selector's kernel schedule: score a chunk of queries on a panel of keys, then choose.
 
-A panel holds as many keys as one program can choose among, GROUP * GROUP lists' worth. Longer rows
-take several panels, each merged into the winners so far.
+A panel holds as many keys as one program can choose among: GROUP * GROUP times the width of a list of winners. Longer
+rows take several panels, whose winners are merged into those found so far.
 """
 
 import importlib
@@ -13,7 +13,8 @@ from longspan.device.launch import Series, ceil_div, target_of
 from longspan.ops.select import configs
 from longspan.ops.select.configs import GROUP
 from longspan.ops.select.problem import Problem, allocated
-from longspan.ops.select.triton_score import Scorer, Workspace
+from longspan.ops.select.triton_score import Scorer
+from longspan.ops.select.triton_tasks import Workspace
 
 
 def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
@@ -24,7 +25,7 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -
     width = configs.list_width(problem.topk)
     panel = min(GROUP * GROUP * width, ceil_div(keys, 1024) * 1024)
 
-    # One row of the workspace, in 4-byte words: scores | group maxima, then the panel's winners | kept scores
+    # The parts of a row of the workspace, which `Workspace` describes.
     maxima_words = panel // GROUP if panel > GROUP * width else 0
     merge_words = width if keys > panel else 0
     row_words = allocated(4 * (panel + maxima_words + merge_words)) // 4
@@ -44,4 +45,4 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -
         rows = min(step, q.shape[0] - first)
         for panel_start in range(0, keys, panel):
             scorer.run(first, rows, panel_start)
-            chooser.launch(rows, *workspace.geometry(problem, first, panel_start), *outputs)
+            chooser.launch(rows, *workspace.chunk(problem, first, panel_start), *outputs)

@@ -5,15 +5,12 @@ those terms, while two others prepare its next tile and accumulate q's gradient.
 the sums varies, so deterministic calls use the portable kernels.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from longspan.device.hopper import (
     OPERAND,
@@ -22,192 +19,232 @@ from longspan.device.hopper import (
     copies_landed,
     copy_layout,
     copy_rows,
-    new_barriers,
     opaque_zero,
     product_layout,
-    signal,
-    store_rows,
+    store_product,
 )
-from longspan.device.hopper_sums import LINES, add_rows, finish
+from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, new_barriers, publish, release
+from longspan.device.hopper_sums import LINES, add_rows, finish_sums
 from longspan.device.lift import lift_for
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import base2_lse
+from longspan.device.storage import Strided, heads_of_token, strided, tokens_of_head
+from longspan.device.tiles import Rows, row_addresses
+from longspan.device.visits import IdList, names_a_key
 from longspan.ops.sparse_mla import hopper_ids
-from longspan.ops.sparse_mla.hopper_sweep import cold_ids, fetch_sums, join, new_sweep, spread_ids, stamp
-from longspan.ops.sparse_mla.hopper_tiles import (
-    COUNTS,
+from longspan.ops.sparse_mla.hopper_sweep import (
+    Sweep,
+    average_tile,
+    cold_ids,
+    new_sweep,
+    prefetch_sums,
+    spread_ids,
+    stamp,
+)
+from longspan.ops.sparse_mla.hopper_tasks import (
     TAIL,
     TILE,
     VALUES,
     copy_with_tail,
     launch_on,
-    load_ids,
-    locate,
-    names_a_key,
+    locate_heads,
     task_count,
+    tile_ids,
     token_chunks,
 )
 from longspan.ops.sparse_mla.problem import Problem
-from longspan.ops.sparse_mla.triton_backward import prepare
+from longspan.ops.sparse_mla.triton_backward import Statistics, prepare
+from longspan.ops.sparse_mla.triton_tasks import COUNTS, Indices, Operands, ids_of_row
 
 SORTED_BYTES = 128 * 2**20  # for one chunk of queries' ids
-EARLY = gl.constexpr(128)  # features whose sums are fetched before the key side is ready for the tile
+EARLY = gl.constexpr(128)  # features whose sums are prefetched before the key side is ready for the tile
 
-# Places in the two arrays of shared tiles. The narrow one holds the tails of the first two.
-QUERIES, KEYS, UPSTREAM = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
-WEIGHTS, SCORE_GRADS = gl.constexpr(2), gl.constexpr(3)
+
+class Work(NamedTuple):
+    """What both roles know of the task."""
+
+    listed: IdList
+    first_tile: gl.tensor  # the walk through the ids starts here, and wraps around
+    sums: Rows  # of the group's keys
+    scale: gl.tensor
+    lift: gl.tensor  # of the scores' gradient; None if it needs none
+
+
+class Heads(NamedTuple):
+    """Addresses of the task's first head, and how many heads it has."""
+
+    grad_q: gl.tensor
+    lse: gl.tensor
+    delta: gl.tensor
+    head_count: gl.tensor
+
+
+class Buffers(NamedTuple):
+    """Each is an array of one tile, so that it can be indexed by `opaque_zero`. Only the query side writes them."""
+
+    queries: gl.shared_memory_descriptor
+    keys: gl.shared_memory_descriptor
+    upstream: gl.shared_memory_descriptor  # `grad_out`
+    query_tail: gl.shared_memory_descriptor
+    key_tail: gl.shared_memory_descriptor
+
+
+class Handover(NamedTuple):
+    """The one stage of the ring from the query side to the key side. Both are [heads, keys]."""
+
+    weights: gl.shared_memory_descriptor
+    grad_scores: gl.shared_memory_descriptor  # times `lift` if there is one, and otherwise times `scale`
 
 
 @gluon.jit
 def _query_side(
-    id_source: gl.tuple, kv: gl.tensor, kv_stride: gl.tensor, buffers: gl.tuple, barriers: gl.tuple,
-    sums: gl.tensor, sum_stride: gl.tensor, sweep: gl.tuple,
-    grad_q: gl.tensor, lse: gl.tensor, delta: gl.tensor, heads: gl.tensor, scale: gl.tensor, lift: gl.tensor,
-    DIM: gl.constexpr,
-) -> None:  # fmt: skip
-    """Two warpgroups, which divide every product by columns. The scores' gradient holds `lift`, or else `scale`."""
-    id_row, end, key_tokens, first_tile = id_source
-    wide, narrow = buffers
-    posted, taken = barriers
+    work: Work, kv: Rows, buffers: Buffers, ring: Ring, sweep: Sweep, own: Heads, DIM: gl.constexpr
+) -> None:
+    """Two warpgroups, which divide every product by columns."""
+    listed, first_tile, sums, scale, lift = work
     layout: gl.constexpr = product_layout(TILE // 2, 2)
     by_row: gl.constexpr = gl.SliceLayout(1, copy_layout(8))
 
     head = gl.arange(0, TILE, gl.SliceLayout(1, layout))
-    lse2 = base2_lse(gl.load(lse + head, head < heads, -INFINITY))
-    row_delta = gl.load(delta + head, head < heads, 0.0)
+    lse2 = base2_lse(gl.load(own.lse + head, head < own.head_count, -INFINITY))
+    delta = gl.load(own.delta + head, head < own.head_count, 0.0)
     gradient = gl.zeros([TILE, VALUES], gl.float32, product_layout(VALUES // 2, 2))
     tail_gradient = gl.zeros([TILE, TAIL], gl.float32, layout)
-    ids = load_ids(id_row, first_tile * TILE, end, by_row)
-    tiles = gl.cdiv(end, TILE)
+    ids = tile_ids(listed, first_tile, by_row)
+    tiles = gl.cdiv(listed.end, TILE)
     for step in range(tiles):
         zero = opaque_zero(step)
-        queries, keys, upstream = wide.index(zero + QUERIES), wide.index(zero + KEYS), wide.index(zero + UPSTREAM)
-        query_tail, key_tail = narrow.index(zero + QUERIES), narrow.index(zero + KEYS)
-        shared_weights, shared_grads = narrow.index(zero + WEIGHTS), narrow.index(zero + SCORE_GRADS)
-        copy_with_tail(keys, key_tail, kv + ids.to(gl.int64) * kv_stride, names_a_key(ids, key_tokens), DIM)
-        used = spread_ids(id_row, (first_tile + step) % tiles * TILE, end)
-        ids = load_ids(id_row, (first_tile + step + 1) % tiles * TILE, end, by_row)
-        times = stamp(sweep, used, key_tokens)
+        queries, keys, upstream = buffers.queries.index(zero), buffers.keys.index(zero), buffers.upstream.index(zero)
+        query_tail, key_tail = buffers.query_tail.index(zero), buffers.key_tail.index(zero)
+        shared_weights, shared_grads = ring.buffers.weights.index(zero), ring.buffers.grad_scores.index(zero)
+
+        # Gather the tile's keys. Meanwhile stamp them, and read the next tile's ids.
+        copy_with_tail(keys, key_tail, row_addresses(kv, ids), names_a_key(listed, ids), DIM)
+        used = spread_ids(listed, (first_tile + step) % tiles)
+        ids = tile_ids(listed, (first_tile + step + 1) % tiles, by_row)
+        times = stamp(sweep, listed, used)
         copies_landed()
 
+        # Form the weights and the scores' gradient. Each product with the keys takes its own `opaque_zero`: matrix
+        # descriptors that two products shared would stay in registers, and spill.
         zeros = gl.zeros([TILE, TILE], gl.float32, layout)
         scores = warpgroup_mma(queries, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
         if DIM > VALUES:
             scores = warpgroup_mma(query_tail, key_tail.permute((1, 0)), scores, is_async=True)
-        keys = wide.index(opaque_zero(step + 1) + KEYS)  # descriptors shared with the last product would be spilled
+        keys = buffers.keys.index(opaque_zero(step + 1))
         grad_weights = warpgroup_mma(upstream, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
         scores, grad_weights = warpgroup_mma_wait(0, [scores, grad_weights])
-        # Padding needs no mask here: its keys are zeros, and with weights capped at 1 its gradients are finite.
+        # Padding needs no mask. Its keys are zeros, so it adds nothing to q's gradient as long as its weights are
+        # finite, and capping them at 1 sees to that.
         exponent = scores * (scale * LOG2_E) - lse2[:, None]
         weights = gl.exp2(gl.where(exponent > 0, 0.0, exponent))
-        grad_scores = weights * (grad_weights - row_delta[:, None]) * (scale if lift is None else lift)
+        grad_scores = weights * (grad_weights - delta[:, None]) * (scale if lift is None else lift)
 
-        cold = cold_ids(sweep, used, key_tokens, times)
-        fetch_sums(sums, sum_stride, cold, 0, EARLY)
-        mbarrier.wait(taken, (step & 1) ^ 1)
+        # Hand both to the key side, and prefetch the sums that it is about to add to.
+        cold = cold_ids(sweep, listed, used, times)
+        prefetch_sums(sums, cold, 0, EARLY)
+        stage = acquire_empty(ring, step)
         shared_weights.store(weights.to(keys.dtype))
         shared_grads.store(grad_scores.to(keys.dtype))
         fence_async_shared()
-        signal(posted)  # its barrier also joins the two warpgroups' halves of the tile
-        fetch_sums(sums, sum_stride, cold, EARLY, DIM)
+        publish(ring, stage)  # this also joins the two warpgroups, so each may read the other's half below
+        prefetch_sums(sums, cold, EARLY, DIM)
 
-        keys = wide.index(opaque_zero(step + 2) + KEYS)
+        # Add the tile's part of q's gradient.
+        keys = buffers.keys.index(opaque_zero(step + 2))
         product = warpgroup_mma(shared_grads, keys, gradient, is_async=True)
         if DIM > VALUES:
             tail_gradient = warpgroup_mma(shared_grads, key_tail, tail_gradient)
         gradient = warpgroup_mma_wait(0, [product])
         barrier()  # both warpgroups are done with the keys before either copies over them
 
-    copies_landed()  # an empty row never waited for its queries
+    copies_landed()  # a row without ids has not yet waited for the copy of its queries
     if lift is not None:
         gradient *= scale / lift
         tail_gradient *= scale / lift
-    store_rows(grad_q, DIM, heads, gradient)
+    store_product(own.grad_q, DIM, own.head_count, gradient)
     if DIM > VALUES:
-        store_rows(grad_q + VALUES, DIM, heads, tail_gradient)
+        store_product(own.grad_q + VALUES, DIM, own.head_count, tail_gradient)
 
 
 @gluon.jit
-def _key_side(
-    id_source: gl.tuple, buffers: gl.tuple, barriers: gl.tuple, sums: gl.tensor, sum_stride: gl.tensor,
-    scale: gl.tensor, lift: gl.tensor, DIM: gl.constexpr,
-) -> None:  # fmt: skip
-    id_row, end, key_tokens, first_tile = id_source
-    wide, narrow = buffers
-    posted, taken = barriers
+def _key_side(work: Work, buffers: Buffers, ring: Ring, DIM: gl.constexpr) -> None:
+    """One warpgroup. It forms each tile's gradient 64 features at a time, and adds it to the sums."""
+    listed, first_tile, sums, scale, lift = work
     zeros = gl.zeros([TILE, TILE], gl.float32, product_layout(TILE))
-    tiles = gl.cdiv(end, TILE)
+    tiles = gl.cdiv(listed.end, TILE)
     for step in range(tiles):
-        ids = load_ids(id_row, (first_tile + step) % tiles * TILE, end, gl.SliceLayout(1, LINES))[:, None]
-        mbarrier.wait(posted, step & 1)  # which also says that the queries and their gradient have landed
+        ids = tile_ids(listed, (first_tile + step) % tiles, gl.SliceLayout(1, LINES))[:, None]
+        stage = acquire_filled(ring, step)  # the queries and `grad_out` have landed too, by the query side's wait
         zero = opaque_zero(step)
-        queries, upstream = wide.index(zero + QUERIES), wide.index(zero + UPSTREAM)
-        weights = narrow.index(zero + WEIGHTS).permute((1, 0))
-        grad_scores = narrow.index(zero + SCORE_GRADS).permute((1, 0))
-        rows, present = sums + ids.to(gl.int64) * sum_stride, names_a_key(ids, key_tokens)
+        queries, upstream = buffers.queries.index(zero), buffers.upstream.index(zero)
+        weights = ring.buffers.weights.index(zero).permute((1, 0))
+        grad_scores = ring.buffers.grad_scores.index(zero).permute((1, 0))
+        rows, present = row_addresses(sums, ids), names_a_key(listed, ids)
         for first in gl.static_range(0, DIM, TILE):
-            if first < VALUES:
+            if first < VALUES:  # these features are both key and value, so they have a term as each
                 terms = warpgroup_mma(grad_scores, queries.slice(first, TILE, 1), zeros, use_acc=False, is_async=True)
-                if lift is not None:  # the weights' product joins the same sum, and has no lift
+                if lift is not None:  # take the lift out before the second term, which has none, is added
                     terms = warpgroup_mma_wait(0, [terms]) * (scale / lift)
                 terms = warpgroup_mma(weights, upstream.slice(first, TILE, 1), terms, is_async=True)
             else:
-                terms = warpgroup_mma(grad_scores, narrow.index(zero + QUERIES), zeros, use_acc=False, is_async=True)
+                terms = warpgroup_mma(grad_scores, buffers.query_tail.index(zero), zeros, use_acc=False, is_async=True)
             terms = warpgroup_mma_wait(0, [terms])
             if lift is not None and first >= VALUES:
                 terms *= scale / lift
             if first == DIM - TILE:
-                signal(taken)
+                release(ring, stage)
             add_rows(rows + first, present, terms)
 
 
 @gluon.jit(do_not_specialize=[*COUNTS, "round_ticks"])
 def _backward_kernel(
     grad_q: gl.tensor, sums: gl.tensor, clock: gl.tensor, round_ticks: gl.tensor,
-    lse: gl.tensor, delta: gl.tensor, ends: gl.tensor, score_bounds: gl.tensor,
-    grad_out: gl.tensor, grad_strides: gl.tuple,
-    q: gl.tensor, q_strides: gl.tuple, kv: gl.tensor, kv_strides: gl.tuple,
-    indices: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
+    lse: gl.tensor, statistics: Statistics, grad_out: Strided,
+    operands: Operands, id_base: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    dtype: gl.constexpr = q.dtype.element_ty
-    token, group, first_head, heads = locate(gl.num_programs(0) - 1 - gl.program_id(0), groups, group_heads)
-    wide = gl.allocate_shared_memory(dtype, [3, TILE, VALUES], OPERAND)
-    narrow = gl.allocate_shared_memory(dtype, [4, TILE, TAIL], OPERAND)
-    both = new_barriers(2, 1)
-    buffers, barriers = (wide, narrow), (both.index(0), both.index(1))  # posted by the query side, taken by the other
-    head = gl.arange(0, TILE, gl.SliceLayout(1, copy_layout(8)))
-    query_rows = q + token * q_strides[0] + (first_head + head) * q_strides[1]
-    copy_with_tail(wide.index(QUERIES), narrow.index(QUERIES), query_rows, head < heads, DIM)
-    copy_rows(
-        wide.index(UPSTREAM), grad_out + token * grad_strides[0] + (first_head + head) * grad_strides[1], head < heads
+    dtype: gl.constexpr = operands.q.base.dtype.element_ty
+    token, group, first_head, heads = locate_heads(gl.num_programs(0) - 1 - gl.program_id(0), groups, group_heads)
+    buffers = Buffers(
+        queries=gl.allocate_shared_memory(dtype, [1, TILE, VALUES], OPERAND),
+        keys=gl.allocate_shared_memory(dtype, [1, TILE, VALUES], OPERAND),
+        upstream=gl.allocate_shared_memory(dtype, [1, TILE, VALUES], OPERAND),
+        query_tail=gl.allocate_shared_memory(dtype, [1, TILE, TAIL], OPERAND),
+        key_tail=gl.allocate_shared_memory(dtype, [1, TILE, TAIL], OPERAND),
     )
+    ring = Ring(
+        buffers=Handover(
+            weights=gl.allocate_shared_memory(dtype, [1, TILE, TILE], OPERAND),
+            grad_scores=gl.allocate_shared_memory(dtype, [1, TILE, TILE], OPERAND),
+        ),
+        filled=new_barriers(1, 1),  # by the query side
+        emptied=new_barriers(1, 1),  # by the key side
+    )
+    head = gl.arange(0, TILE, gl.SliceLayout(1, copy_layout(8)))
+    query_rows = row_addresses(heads_of_token(operands.q, token, 0), first_head + head)
+    copy_with_tail(buffers.queries.index(0), buffers.query_tail.index(0), query_rows, head < heads, DIM)
+    grad_rows = row_addresses(heads_of_token(grad_out, token, 0), first_head + head)
+    copy_rows(buffers.upstream.index(0), grad_rows, head < heads)
 
-    end = gl.load(ends + token * groups + group)
-    if score_bounds is None:
-        lift: gl.constexpr = None
-    else:
-        lift = lift_for(gl.load(score_bounds + token * groups + group))
-    first_tile = join(clock, round_ticks, gl.cdiv(end, TILE))
-    barrier()  # it comes through scratch memory, which `warp_specialize` reuses without waiting for the readers
-    id_source = (indices + token * token_stride + group * group_stride, end, key_tokens, first_tile)
+    end = gl.load(statistics.ends + token * groups + group)
+    bounds = statistics.score_bounds
+    lift = None if bounds is None else lift_for(gl.load(bounds + token * groups + group))
+    sweep = Sweep(clock, round_ticks, group, groups)
+    first_tile = average_tile(sweep, gl.cdiv(end, TILE))
+    barrier()  # that value reaches the threads through scratch memory, which `warp_specialize` is about to overwrite
+    listed = ids_of_row(Indices(id_base, token_stride, group_stride, 1, end, key_tokens), token, group)
     place = token * groups * group_heads + first_head
-    sums += group * DIM
+    work = Work(listed, first_tile, Rows(sums + group * DIM, groups * DIM, 1), scale, lift)
+    own = Heads(grad_q + place * DIM, lse + place, statistics.delta + place, heads)
     gl.warp_specialize(
         [
-            (
-                _query_side,
-                (
-                    id_source, kv + group * kv_strides[1], kv_strides[0], buffers, barriers,
-                    sums, groups * DIM, (clock, round_ticks, group, groups),
-                    grad_q + place * DIM, lse + place, delta + place, heads, scale, lift, DIM,
-                ),
-            ),
-            (_key_side, (id_source, buffers, barriers, sums, groups * DIM, scale, lift, DIM)),
+            (_query_side, (work, tokens_of_head(operands.kv, group), buffers, ring, sweep, own, DIM)),
+            (_key_side, (work, buffers, ring, DIM)),
         ],
-        [4],
-        [72],
-    )  # fmt: skip
+        [4],  # warps of the key side
+        [72],  # its registers
+    )
 
 
 def backward(
@@ -220,10 +257,10 @@ def backward(
     for rows in token_chunks(problem, SORTED_BYTES // max(4 * indices.shape[1:].numel(), 1)):
         ordered, ends = hopper_ids.in_order(indices[rows], len(kv))
         chunk = problem._replace(q=q[rows], kv=kv, indices=ordered)
+        statistics = Statistics(delta[rows], ends, None if score_bounds is None else score_bounds[rows])
         launch_on(
             _backward_kernel, task_count(chunk), chunk,
-            grad_q[rows], sums, *sweep, lse[rows], delta[rows], ends,
-            None if score_bounds is None else score_bounds[rows], grad_out[rows], grad_out.stride()[:2], warps=8,
+            grad_q[rows], sums, *sweep, lse[rows], statistics, strided(grad_out[rows]), warps=8,
         )  # fmt: skip
-        del ordered, chunk
-    return grad_q, finish(sums, kv.dtype), delta
+        del ordered, chunk  # before the next chunk's ids are allocated
+    return grad_q, finish_sums(sums, kv.dtype), delta

@@ -1,8 +1,10 @@
 """Keeping the Hopper backward's atomic adds in L2, when the sums are far larger. See docs/hopper.md.
 
-Programs share a clock, which ticks whenever one of them takes a tile, and a stamp for each row of the
-sums: the time of its last use. Both only steer the order of tiles and the prefetches, so any values are safe.
+Programs share a *clock*, which ticks whenever one of them takes a tile. Each row of the sums has a *stamp*, the time of
+its last use. Both only steer the order of tiles and the prefetches, so the results are right whatever they hold.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +13,24 @@ from triton.experimental.gluon import language as gl
 
 from longspan.device.hopper import prefetch_run
 from longspan.device.launch import target_of
-from longspan.ops.sparse_mla.hopper_tiles import TILE, names_a_key
+from longspan.device.tiles import Rows, row_addresses
+from longspan.device.visits import IdList, names_a_key
+from longspan.ops.sparse_mla.hopper_tasks import TILE
 
-STAMPS = gl.constexpr(32)  # their place after the clock, which has a line to itself
-WARM_ROUNDS = gl.constexpr(2)  # a row counts as cached while every program takes this many tiles
+STAMPS = gl.constexpr(32)  # where they begin, so that the clock has a cache line to itself
+WARM_ROUNDS = gl.constexpr(2)  # a row counts as cached for this many rounds after its last use
+
+
+class Sweep(NamedTuple):
+    clock: gl.tensor  # followed by the stamps, [keys, groups]
+    round_ticks: gl.tensor  # in a *round*, every running program takes one tile
+    group: gl.tensor
+    groups: gl.tensor
+
+
+class Times(NamedTuple):
+    now: gl.tensor
+    last_used: gl.tensor  # for each id of a tile
 
 
 def new_sweep(kv: Tensor) -> tuple[Tensor, int]:
@@ -23,35 +39,38 @@ def new_sweep(kv: Tensor) -> tuple[Tensor, int]:
 
 
 @gluon.jit
-def join(clock: gl.tensor, round_ticks: gl.tensor, tiles: gl.tensor) -> gl.tensor:
+def average_tile(sweep: Sweep, tiles: gl.tensor) -> gl.tensor:
     """The tile that the average program is at. The read is an atomic so that every thread gets the same value."""
-    return (gl.atomic_add(clock, 0, sem="relaxed") & 0x7FFFFFFF) // round_ticks % gl.maximum(tiles, 1)
+    return (gl.atomic_add(sweep.clock, 0, sem="relaxed") & 0x7FFFFFFF) // sweep.round_ticks % gl.maximum(tiles, 1)
 
 
 @gluon.jit
-def spread_ids(id_row: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
-    """A tile's ids, one to a thread and as many in every warp. The other threads hold padding."""
+def spread_ids(listed: IdList, tile: gl.tensor) -> gl.tensor:
+    """A tile's ids, each in one thread, spread evenly over the warps. The other threads hold padding."""
     SPACING: gl.constexpr = 32 * gl.num_warps() // TILE
     thread = gl.arange(0, TILE * SPACING, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    slots = first + thread // SPACING
-    return gl.load(id_row + slots, (slots < end) & (thread % SPACING == 0), -1)
+    slots = tile * TILE + thread // SPACING
+    return gl.load(listed.base + slots * listed.stride, (slots < listed.end) & (thread % SPACING == 0), -1)
 
 
 @gluon.jit
-def stamp(sweep: gl.tuple, ids: gl.tensor, key_tokens: gl.tensor) -> gl.tuple:
-    """Tick, and mark the keys as used. Returns the time and their former stamps."""
-    clock, _, group, groups = sweep
-    now = gl.atomic_add(clock, 1, sem="relaxed")
-    stamps = clock + STAMPS + group + ids.to(gl.int64) * groups
-    return now, gl.atomic_xchg(stamps, gl.zeros_like(ids) + now, names_a_key(ids, key_tokens), sem="relaxed")
+def stamp(sweep: Sweep, listed: IdList, ids: gl.tensor) -> Times:
+    """Tick the clock, and mark the keys as used now."""
+    now = gl.atomic_add(sweep.clock, 1, sem="relaxed")
+    stamps = sweep.clock + STAMPS + sweep.group + ids.to(gl.int64) * sweep.groups
+    return Times(now, gl.atomic_xchg(stamps, gl.zeros_like(ids) + now, names_a_key(listed, ids), sem="relaxed"))
 
 
 @gluon.jit
-def cold_ids(sweep: gl.tuple, ids: gl.tensor, key_tokens: gl.tensor, times: gl.tuple) -> gl.tensor:
-    """The ids that no program has used lately, and -1 for the rest. Apart from `stamp`, to hide its latency."""
-    return gl.where(names_a_key(ids, key_tokens) & (times[0] - times[1] > WARM_ROUNDS * sweep[1]), ids, -1)
+def cold_ids(sweep: Sweep, listed: IdList, ids: gl.tensor, times: Times) -> gl.tensor:
+    """The ids that no program has used lately, and -1 for the rest.
+
+    This waits for the atomics of `stamp`, so do other work between the two.
+    """
+    return gl.where(names_a_key(listed, ids) & (times.now - times.last_used > WARM_ROUNDS * sweep.round_ticks), ids, -1)
 
 
 @gluon.jit
-def fetch_sums(sums: gl.tensor, stride: gl.tensor, cold: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr) -> None:
-    prefetch_run(sums + cold.to(gl.int64) * stride + FIRST, cold >= 0, 4 * (END - FIRST))
+def prefetch_sums(sums: Rows, cold: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr) -> None:
+    """Bring features FIRST..END of the cold keys' sums into L2."""
+    prefetch_run(row_addresses(sums, cold) + FIRST, cold >= 0, 4 * (END - FIRST))

@@ -1,0 +1,74 @@
+"""What the Hopper forward and backward share: their tasks, their tile shape and their arguments.
+
+A task is up to 64 heads of one token and group. A tile is 64 rows of heads or keys. Gluon's shapes are powers of two,
+so 576 features are held as 512 and a *tail* of 64.
+"""
+
+from typing import NamedTuple
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from longspan.device.hopper import aligned, copy_rows
+from longspan.device.launch import ceil_div, launch
+from longspan.device.storage import strided
+from longspan.device.visits import IdList, ids_at
+from longspan.ops.sparse_mla.problem import Problem
+from longspan.ops.sparse_mla.triton_tasks import Operands
+
+TILE = gl.constexpr(64)
+VALUES = gl.constexpr(512)
+TAIL = gl.constexpr(64)
+
+
+class Task(NamedTuple):
+    token: gl.tensor
+    group: gl.tensor
+    first_head: gl.tensor  # among all the token's heads
+    heads: gl.tensor
+
+
+@gluon.jit
+def locate_heads(number: gl.tensor, groups: gl.tensor, group_heads: gl.tensor) -> Task:
+    """The task with this number."""
+    blocks = gl.cdiv(group_heads, TILE)
+    row, first = number // blocks, number % blocks * TILE
+    group = (row % groups).to(gl.int64)
+    return Task((row // groups).to(gl.int64), group, group * group_heads + first, gl.minimum(group_heads - first, TILE))
+
+
+@gluon.jit
+def tile_ids(listed: IdList, tile: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return ids_at(listed, tile * TILE + gl.arange(0, TILE, LAYOUT))
+
+
+@gluon.jit
+def copy_with_tail(
+    target: gl.shared_memory_descriptor, tail: gl.shared_memory_descriptor, rows: gl.tensor, present: gl.tensor,
+    DIM: gl.constexpr,
+) -> None:  # fmt: skip
+    """`copy_rows` for the first VALUES features and, if there are more, for the tail."""
+    copy_rows(target, rows, present)
+    if DIM > VALUES:
+        copy_rows(tail, rows + VALUES, present)
+
+
+def task_count(problem: Problem) -> int:
+    return len(problem.q) * problem.groups * ceil_div(problem.group_heads, TILE.value)
+
+
+def token_chunks(problem: Problem, size: int) -> list[slice]:
+    """Chunks of `size` tokens, rounded up to a multiple of four so that all are aligned and share a compiled kernel."""
+    step = max(ceil_div(size, 4), 1) * 4
+    return [slice(first, first + step) for first in range(0, len(problem.q), step)]
+
+
+def launch_on(kernel: triton.JITFunction, programs: int, problem: Problem, *own: object, warps: int) -> None:
+    """Launch a Hopper kernel, whose `own` arguments are followed by those that both share."""
+    q, kv = aligned(problem.q), aligned(problem.kv)
+    indices = problem.indices if problem.indices.stride(2) == 1 else problem.indices.contiguous()
+    launch(
+        kernel, programs, indices.device, *own, Operands(strided(q), strided(kv)), indices, *indices.stride()[:2],
+        len(problem.kv), problem.groups, problem.group_heads, problem.scale, problem.q.shape[2], num_warps=warps,
+    )  # fmt: skip
