@@ -80,8 +80,9 @@ def select():
         options = {"k_scale": empty(keys) if extras else None, "return_scores": extras, "backend": backend}
         longspan.select_topk(q, k, empty(queries, 32), bounds, bounds, 2048, **options)
     for queries in (1, 128):  # sizes that fill no tile
-        q, bounds = empty(queries, 3, 47), torch.zeros(queries).int()
-        longspan.select_topk(q, empty(1024, 47), empty(queries, 3), bounds, bounds, 8, backend="triton")
+        q, k = empty(queries, 3, 47, dtype=torch.bfloat16), empty(1024, 47, dtype=torch.bfloat16)
+        bounds = torch.zeros(queries).int()
+        longspan.select_topk(q, k, empty(queries, 3), bounds, bounds, 8, backend="triton")
 
 
 def indexer_loss():
