@@ -41,6 +41,13 @@ def python_output(*arguments, **variables):
     return process.stdout
 
 
+def mixes_levels(argument):
+    """Whether a tuple holds both tuples and plain values. Triton 3.6 then loses the inner tuples' constants."""
+    if not isinstance(argument, tuple):
+        return False
+    return len({isinstance(field, tuple) for field in argument}) > 1 or any(map(mixes_levels, argument))
+
+
 def pretend(architecture):
     """From here on, CPU tensors go to kernels, which compile and do not run. Returns the growing list."""
     driver = SimpleNamespace(
@@ -55,6 +62,7 @@ def pretend(architecture):
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(self, *args, **options):
+        assert not any(map(mixes_levels, args)), f"{self} would not compile under Triton 3.6"
         kernel = run(self, *args, **options | {"warmup": True})
         if kernel not in compiled:
             compiled.append(kernel)
