@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 from longspan.device import ptxas
 from tests.attention.cases import attend, check_against, operands
@@ -18,14 +19,19 @@ add.s64 %rd5, %rd9, {WIDE};
 wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {{%r1,%r2}}, %rd2, %rd3, %p1, 1, 1, 0, 1;
 wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {{%r1,%r2}}, %rd2, %rd4, %p1, 1, 1, 0, 1;
 """
+# From 3.9, Triton's PTX has no such sums. The script then declares the kernel at risk, to reach the second assembly.
+HAS_SUMS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 SCRIPT = """
 import torch, longspan
 from longspan.device import ptxas
 from tests.compile.offline import pretend
 
 compiled, ptxas.FIRST_SOUND = pretend("sm_90"), %s
+at_risk, in_halves = ptxas.at_risk, ptxas.in_halves
+ptxas.at_risk = lambda ptx: at_risk(ptx) or not %s
+ptxas.in_halves = lambda ptx: in_halves(ptx) + "// rewritten"
 longspan.attention(*(torch.zeros(99, 1, dim + 1).half()[..., 1:] for dim in (64, 64, 8)), backend="triton")
-print("add.u32 high, high" in compiled[0].asm["ptx"], ptxas.at_risk(compiled[0].asm["ptx"]))
+print("// rewritten" in compiled[0].asm["ptx"], at_risk(compiled[0].asm["ptx"]))
 """
 
 
@@ -40,7 +46,8 @@ def test_only_the_sums_of_descriptors_are_split():
 @pytest.mark.slow
 @pytest.mark.parametrize(("first_sound", "rewritten"), [((99, 0), True), ((12, 0), False)])
 def test_a_launch_is_rewritten_only_for_a_faulty_assembler(first_sound, rewritten):
-    assert python_output("-c", SCRIPT % (first_sound,)).split() == [str(rewritten), str(not rewritten)]
+    output = python_output("-c", SCRIPT % (first_sound, HAS_SUMS))
+    assert output.split() == [str(rewritten), str(HAS_SUMS and not rewritten)]
 
 
 @pytest.mark.gpu
