@@ -37,6 +37,7 @@ REHEARSED = {
     ("sparse_mla", "1-query-128K"): None,
     ("attention", "3x128-16K"): None,
     ("attention", "64over8x64-decoding"): None,
+    **{("decoding", case): None for case in OPERATORS["decoding"]},
     **{("swiglu", case): None for case in OPERATORS["swiglu"]},
 }
 

@@ -1,12 +1,13 @@
 """A few queries against many keys, which programs take a share of each."""
 
+import itertools
 from unittest import mock
 
 import pytest
 import torch
 
 from longspan.device.launch import Target
-from longspan.ops.attention import triton_decode
+from longspan.ops.attention import configs, triton_decode, triton_shares
 from tests.attention.cases import attend, operands
 from tests.attention.oracle import dense_attention
 from tests.support.compare import assert_accurate, assert_identical
@@ -19,7 +20,7 @@ def merges(monkeypatch):
     """Records the merges. The interpreter gets enough processors for keys to be split."""
     if not torch.cuda.is_available():
         monkeypatch.setattr(triton_decode, "target_of", lambda device: Target("interpreter", 12))
-    with mock.patch.object(triton_decode, "merge_splits", wraps=triton_decode.merge_splits) as spy:
+    with mock.patch.object(triton_decode, "merge_shares", wraps=triton_decode.merge_shares) as spy:
         yield spy
 
 
@@ -61,6 +62,64 @@ def test_a_group_wider_than_a_tile_with_odd_dims_and_strides(site, merges):
     inputs = operands(site, 2, 530, 36, 2, dim=24, value_dim=40)
     check(site, {name: strided(x) for name, x in inputs.items()}, causal=True, scale=-0.3)
     assert merges.called
+
+
+def offsets_of(site, lengths, lead=0):
+    return site.ints([*itertools.accumulate(lengths, initial=lead)])
+
+
+def splits_of(merges):
+    """Of sequences 0..B-1, in the last call."""
+    return merges.call_args.args[1].ledger[1:-2, triton_shares.SPLITS.value].tolist()
+
+
+@on("triton")
+@pytest.mark.parametrize("block", [4, triton_shares.BLOCK])
+def test_only_the_long_caches_of_a_ragged_batch_are_split(site, merges, monkeypatch, block):
+    monkeypatch.setattr(triton_shares, "BLOCK", block)
+    queries, keys = [1, 1, 0, 1, 1, 1, 1], [40, 2100, 3000, 0, 300, 800, 17]
+    inputs = operands(site, sum(queries) + 3, sum(keys) + 9, 2, 1, dtype=torch.float16)
+    check(site, inputs, cu_seqlens_q=offsets_of(site, queries, 2), cu_seqlens_k=offsets_of(site, keys, 5), causal=True)
+    splits = splits_of(merges)
+    assert splits[1] > splits[5] > 1 and splits[0] == splits[3] == splits[4] == splits[6] == 1
+
+
+@on("triton")
+@pytest.mark.parametrize("mask", [{"causal": True}, {"window": (700, 2)}], ids=str)
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_prefill_among_decoders(site, merges, monkeypatch, mask, padded):
+    if site.device == "cpu":
+        tiles = (configs.Decoding(128, 128, 4, 1, mask_all=False),)
+        monkeypatch.setattr(configs, "decoding_for", lambda *_: tiles)
+    queries, keys = [1, 150, 2, 70], [1100, 900, 30, 70]
+    inputs = operands(site, sum(queries), (4, 1100) if padded else sum(keys), 2, 1, 64, dtype=torch.float16)
+    spans = site.ints([[1100 - length, 1100] for length in keys])
+    bounds = {"key_spans": spans} if padded else {"cu_seqlens_k": offsets_of(site, keys)}
+    check(site, inputs, cu_seqlens_q=offsets_of(site, queries), **bounds, **mask)
+    assert splits_of(merges)[1] > 1 == splits_of(merges)[3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "queries"), [(64, 128), (128, 3), (128, 17), (128, 128), (256, 1), (256, 100)])
+def test_each_tile_on_a_long_cache(merges, dim, queries):
+    site = Site(None, "cuda")
+    check(site, operands(site, queries, 9001, 8, 2, dim, dtype=torch.bfloat16), causal=True)
+    assert splits_of(merges)[0] > 1
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_shares_out_its_work_afresh(merges):
+    site = Site(None, "cuda")
+    inputs = operands(site, 3, (3, 4000), dtype=torch.bfloat16)
+    options = {"cu_seqlens_q": site.ints([0, 1, 2, 3]), "key_spans": site.ints([[0, 4000], [0, 10], [0, 10]])}
+    check(site, inputs, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = attend(site, **options)(**inputs)
+    options["key_spans"].copy_(site.ints([[0, 5], [7, 3000], [0, 1000]]))
+    graph.replay()
+    assert splits_of(merges)[0] == 1 < splits_of(merges)[1]
+    assert_identical(captured, check(site, inputs, **options))
 
 
 @pytest.mark.gpu

@@ -45,8 +45,9 @@ def decoding(architecture):
     tables = attention_configs.PORTABLE_DECODING, attention_configs.TUNED_DECODING
     for dtype, dim in table_entries(architecture, *tables):
         cache = empty(4096, 1, dim, dtype=dtype)
-        for queries in (8, 1) if dim == 128 and architecture in EVERY_PATH else (8,):
-            longspan.attention(empty(queries, 8, dim, dtype=dtype), cache, cache, backend="triton")
+        tiles = attention_configs.decoding_for(architecture, dtype.itemsize, dim)
+        for tile in tiles if dim == 128 and architecture in EVERY_PATH else tiles[-1:]:
+            longspan.attention(empty(tile.rows // 8, 8, dim, dtype=dtype), cache, cache, backend="triton")
         yield dtype, dim
 
 
@@ -77,7 +78,7 @@ def sparse_mla(architecture):
     for dtype, value_dim in table_entries(architecture, sparse_mla_configs.PORTABLE, sparse_mla_configs.TUNED):
         kv, options = empty(256, 1, value_dim + 64, dtype=dtype), {"scale": 0.1, "value_dim": value_dim}
         config = sparse_mla_configs.config_for(architecture, dtype.itemsize, value_dim)
-        for queries, deterministic in ((64, True), (1, False))[: 1 if config.decode == config.forward else 2]:
+        for queries, deterministic in ((256, True), (1, False))[: 1 if config.decode == config.forward else 2]:
             q, ids = empty(queries, 128, value_dim + 64, dtype=dtype), torch.zeros(queries, 1, 2048, dtype=torch.int32)
             out = longspan.sparse_mla(q, kv, ids, **options, deterministic=deterministic, backend="triton")
             if deterministic or architecture in EVERY_PATH:

@@ -48,8 +48,9 @@ def attention():
         dims = (64, 128) if backend == "hopper" else (48,)
         for each in combinations(dtype=dtypes, dim=dims, layout=LAYOUTS, softcap=(None, 30.0), sink=YES_NO):
             attend(backend, **each)
-    for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(512, 4096)):
-        attend("triton", torch.bfloat16, 64, queries=1, **each)
+    for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(256, 4096)):
+        for queries in (1, 64):
+            attend("triton", torch.bfloat16, 64, queries=queries, **each)
     for queries in (1, 512):
         attend("triton", torch.bfloat16, 64, "packed", queries=queries, keys=512, scale=-0.1)
     q, k = empty(1, 4, 64), empty(512, 2, 64)

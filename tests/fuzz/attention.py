@@ -131,15 +131,13 @@ def _prefill(case, traits):
 
     query_lengths = lengths()
     key_lengths = query_lengths if case.chance(0.3) else lengths()
-    if sum(query_lengths) <= 16 * sequences:  # decoding has families of its own
-        key_lengths = [min(length, 480) for length in key_lengths]
     _check_sequences(case, traits, query_lengths, key_lengths)
 
 
 def _decoding(case, traits):
     room = 1 if case.small or traits.heads[1] > 8 else 3  # the oracle copies the keys for each head
     sequences = 1 if traits.keys == "one sequence" else case.randint(1, room + 1)
-    most_queries = case.one_of(1, 1, 2, 8)
+    most_queries = case.one_of(1, 1, 2, 8, case.most(60, 8))
     query_lengths = [case.randint(1, most_queries)] + [case.randint(0, most_queries) for _ in range(sequences - 1)]
     key_lengths = [case.size(case.most(500 * room, 40), 0) for _ in range(sequences)]
     key_lengths[case.randrange(sequences)] = 512 * sequences + case.size(case.most(1000 * room, 40), 0)

@@ -58,13 +58,13 @@ def _mla_traits(draws, dealt):
 
 def _mla(case, traits):
     group_heads = case.most(traits.group_heads, min(traits.group_heads, 5))
-    heads, tiles = traits.groups * group_heads, traits.groups * -(-group_heads // 16)
+    heads, tiles = traits.groups * group_heads, traits.groups * -(-group_heads // 64)
     if case.small:
         queries, count = case.randint(1, 2), case.size(70)
     elif traits.decoding:  # so few programs that an H100 splits each query's ids
-        queries, count = case.size(min(132 // tiles, 16)), case.size(2300, 65)
+        queries, count = case.size(min(66 // tiles, 16)), case.size(2300, 65)
     else:
-        queries, count = 132 // tiles + case.size(40), case.size(400)
+        queries, count = 66 // tiles + case.size(40), case.size(400)
     keys, randn = _keys(case, traits, case.most(1500, 50), 1, count), partial(case.randn, dtype=traits.dtype)
     inputs = {"q": randn(queries, heads, traits.dim), "kv": randn(keys, traits.groups, traits.dim)}
     if traits.sink:

@@ -42,7 +42,7 @@ GROUPS = {
     "hopper_sparse_mla": Group("hopper", ("sparse_mla",), ("ops.sparse_mla.hopper", "device.hopper_sums")),
     "sparse_indexer_loss": Group("triton", ("sparse_indexer_loss",), ("ops.indexer_loss.triton_sparse",)),
     "attention": Group("triton", ("attention",), ATTENTION),
-    "decoding": Group("triton", ("decoding",), ("ops.attention.triton_decode", "device.merge")),
+    "decoding": Group("triton", ("decoding",), ("ops.attention.triton_decode", "ops.attention.triton_shares")),
     "range_attention": Group("triton", ("range_attention",), ATTENTION),
     "hopper_range_attention": Group("hopper", ("range_attention",), HOPPER_ATTENTION),
     "elementwise": Group("triton", ("swiglu", "quantize_fp8"), ("ops.swiglu", "ops.quantize")),

@@ -17,7 +17,8 @@ either_sum = pytest.mark.parametrize("deterministic", [False, True], ids=["float
 @pytest.fixture(params=[1, 3], ids=["whole", "split"])
 def either_forward(request, monkeypatch):
     """Few queries would always be split on a GPU, and hardly ever in the interpreter."""
-    monkeypatch.setattr(triton_forward, "split_count", lambda problem: request.param)
+    chosen = triton_forward.tiles_and_splits
+    monkeypatch.setattr(triton_forward, "tiles_and_splits", lambda problem: (chosen(problem)[0], request.param))
 
 
 @everywhere

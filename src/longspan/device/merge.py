@@ -11,20 +11,22 @@ from longspan.device.softmax import finish_softmax, shift_for
 TILE_ELEMENTS = 4096  # splits x features that one program holds
 
 
-@triton.jit(do_not_specialize=["splits", "heads"])
-def _merge_kernel(
+@triton.jit
+def merge_row(
     out: tl.tensor, lse: tl.tensor, sink: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor,
-    splits: tl.tensor, heads: tl.tensor, VALUE_DIM: tl.constexpr, SPLITS: tl.constexpr, FEATURES: tl.constexpr,
+    row: tl.tensor, head: tl.tensor, first: tl.tensor, splits: tl.tensor, part: tl.tensor,
+    VALUE_DIM: tl.constexpr, SPLITS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A softmax over one head's splits, whose logits are their `lse`. The sink joins here, once."""
-    parts = tl.cdiv(VALUE_DIM, FEATURES)
-    row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
-    places, real = row * splits + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
+    """Write one part of a row's features, from its `splits` partial results, which begin at `first`.
+
+    That is a softmax over the splits, whose logits are their `lse`. The sink joins here, once.
+    """
+    places, real = first + tl.arange(0, SPLITS), tl.arange(0, SPLITS) < splits
     features = part * FEATURES + tl.arange(0, FEATURES)
     logits = tl.load(partial_lse + places, real, -INFINITY)
     present = real[:, None] & (features[None, :] < VALUE_DIM)
     outputs = tl.load(partial_out + places[:, None] * VALUE_DIM + features[None, :], present, 0.0)
-    sink_logit = -INFINITY if sink is None else tl.load(sink + row % heads)
+    sink_logit = -INFINITY if sink is None else tl.load(sink + head)
 
     top = tl.max(logits)
     weights = tl.exp(logits - shift_for(top))
@@ -32,6 +34,20 @@ def _merge_kernel(
     output = tl.sum(outputs * weights[:, None], 0) * normaliser
     tl.store(out + row * VALUE_DIM + features, output.to(out.dtype.element_ty), features < VALUE_DIM)
     tl.store(lse + row, row_lse, part == 0)
+
+
+@triton.jit(do_not_specialize=["splits", "heads"])
+def _merge_kernel(
+    out: tl.tensor, lse: tl.tensor, sink: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor,
+    splits: tl.tensor, heads: tl.tensor, VALUE_DIM: tl.constexpr, SPLITS: tl.constexpr, FEATURES: tl.constexpr,
+) -> None:  # fmt: skip
+    """For rows that all have the same number of splits."""
+    parts = tl.cdiv(VALUE_DIM, FEATURES)
+    row, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    merge_row(
+        out, lse, sink, partial_out, partial_lse, row, row % heads, row * splits, splits, part,
+        VALUE_DIM, SPLITS, FEATURES,
+    )  # fmt: skip
 
 
 def merge_splits(

@@ -71,6 +71,16 @@ def tiles_in_band(
 
 
 @triton.jit
+def part_of(tiles: TileRange, part: tl.tensor, parts: tl.tensor) -> TileRange:
+    """One of `parts` consecutive shares of the tiles. The last ones may be empty."""
+    share = tl.cdiv(tiles.end - tiles.begin, parts)
+    begin = tl.minimum(tiles.begin + part * share, tiles.end)
+    end = tl.minimum(begin + share, tiles.end)
+    whole_begin = tl.minimum(tl.maximum(tiles.whole_begin, begin), end)
+    return TileRange(begin, whole_begin, tl.minimum(tl.maximum(tiles.whole_end, begin), end), end)
+
+
+@triton.jit
 def _plan_task(plan: Plan, slot: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     return plan.tasks + (slot // (PLAN_TILE // ROWS)).to(tl.int64) * 5
 

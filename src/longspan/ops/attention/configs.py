@@ -23,11 +23,12 @@ class Config:
 
 @dataclass(frozen=True)
 class Decoding:
-    rows: int  # the most (query, head) pairs in a tile
+    rows: int  # (query, head) pairs in a tile
     keys: int
     warps: int
     stages: int
-    resident: int  # programs a processor that the splits aim for
+    programs_per_processor: int = 2  # that the splits aim for
+    mask_all: bool = True  # one loop that masks every tile, which is free while memory sets the pace
 
 
 # Keyed by (bytes per element, largest head dim). These fit 64 KiB of shared memory.
@@ -45,17 +46,19 @@ TUNED = {
         (2, 256): Config(Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 2)),
     },
 }
+# Each entry has tiles of rising size.
 PORTABLE_DECODING = {
-    (2, 64): Decoding(64, 64, 4, 3, 2),
-    (2, 128): Decoding(64, 32, 4, 3, 2),
-    (2, 256): Decoding(32, 32, 4, 2, 2),
-    (4, 64): Decoding(16, 32, 4, 2, 2),
-    (4, 256): Decoding(16, 16, 8, 1, 2),
+    (2, 64): (Decoding(16, 64, 4, 3), Decoding(64, 64, 4, 3)),
+    (2, 128): (Decoding(16, 32, 4, 3), Decoding(64, 32, 4, 3)),
+    (2, 256): (Decoding(16, 32, 4, 2), Decoding(32, 32, 4, 2)),
+    (4, 64): (Decoding(16, 32, 4, 2),),
+    (4, 256): (Decoding(16, 16, 8, 1),),
 }
 TUNED_DECODING = {
     "sm_90": {
-        (2, 64): Decoding(64, 128, 4, 3, 2),
-        (2, 128): Decoding(64, 64, 4, 3, 2),
+        (2, 64): (Decoding(16, 128, 4, 3), Decoding(64, 128, 4, 3), Decoding(128, 64, 8, 3, mask_all=False)),
+        (2, 128): (Decoding(16, 64, 4, 3), Decoding(64, 64, 4, 3), Decoding(128, 128, 8, 3, mask_all=False)),
+        (2, 256): (Decoding(16, 32, 4, 3), Decoding(64, 32, 4, 3), Decoding(128, 64, 8, 2, mask_all=False)),
     },
 }
 
@@ -64,5 +67,5 @@ def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:
     return look_up(TUNED.get(architecture, {}), PORTABLE, element_bytes, head_dim)
 
 
-def decoding_for(architecture: str, element_bytes: int, head_dim: int) -> Decoding:
+def decoding_for(architecture: str, element_bytes: int, head_dim: int) -> tuple[Decoding, ...]:
     return look_up(TUNED_DECODING.get(architecture, {}), PORTABLE_DECODING, element_bytes, head_dim)

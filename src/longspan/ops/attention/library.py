@@ -10,7 +10,9 @@ from longspan.core.sinks import sink_gradient
 from longspan.device.obstacles import hopper_obstacle, triton_obstacle
 from longspan.ops.attention.problem import Problem
 
-DECODING_QUERIES, DECODING_KEYS = 16, 512  # decoding: the mean sequence's most queries and fewest keys
+# The decoding kernel runs where the others' tiles of queries would be part empty, or too few to fill the GPU.
+PREFILL_TILE, FULL_GRID = 128, 128  # queries; programs
+KEYS_PER_QUERY = 8  # at least, or splitting the keys gains little
 
 
 def _portable_limits(problem: Problem) -> str | None:
@@ -33,9 +35,11 @@ def _hopper_limits(problem: Problem) -> str | None:
 
 
 def _not_decoding(problem: Problem) -> str | None:
-    """Judged by mean lengths, since each sequence's own are known only on the device."""
-    few_queries = 0 < problem.q.shape[0] <= DECODING_QUERIES * problem.sequences
-    if few_queries and problem.by_query is None and problem.k.shape[:-2].numel() >= DECODING_KEYS * problem.sequences:
+    """Judged by totals, since each sequence's own lengths are known only on the device."""
+    tokens, heads, _ = problem.q.shape
+    few_queries = tokens <= PREFILL_TILE * problem.sequences or tokens * heads <= PREFILL_TILE * FULL_GRID
+    many_keys = 0 < KEYS_PER_QUERY * tokens <= problem.k.shape[:-2].numel()
+    if few_queries and many_keys and problem.sequences and problem.by_query is None:
         return None
     return "it is for a few queries on many keys, with no plan"
 

@@ -1,7 +1,7 @@
 """The decoding kernel, for a few queries against many keys.
 
-A tile's rows are the (query, head) pairs of one key head, so its keys are read once. Programs take a
-share of the keys each, and a second kernel merges their results.
+A tile's rows are (query, head) pairs of one key head, so the heads of a group read their keys once. Long sequences'
+keys are split among programs, as `triton_shares.py` decides.
 """
 
 import torch
@@ -12,104 +12,130 @@ from torch import Tensor
 from longspan.core.sinks import merged_sink
 from longspan.device.launch import ceil_div, padded, target_of
 from longspan.device.maths import INFINITY
-from longspan.device.merge import merge_splits
-from longspan.device.storage import pair_addresses, tokens_in_span
-from longspan.device.tiles import load_features, width_for
+from longspan.device.storage import pair_addresses, span_of, tokens_in_span
+from longspan.device.tiles import load_features, store_rows, width_for
+from longspan.device.visits import part_of, step_columns, step_count
 from longspan.ops.attention import configs
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_forward import attend_tile, empty_state, finish_rows
+from longspan.ops.attention.triton_shares import (
+    PIECES,
+    Shares,
+    find_in_ledger,
+    ledger_total,
+    merge_shares,
+    partial_place,
+    share_out,
+)
 from longspan.ops.attention.triton_tasks import (
     COUNTS,
     Counts,
     Operands,
     Scoring,
+    Task,
     launch_on,
     locate_task,
     locate_walk,
     query_work,
 )
 
-MOST_SPLITS = 128
-LEAST_SHARE = 256  # keys; merging a shorter share would cost more time than splitting saves
-FEWEST_ROWS = 16  # of a matrix product
 
-
-@triton.jit(do_not_specialize=[*COUNTS, "splits"])
+@triton.jit(do_not_specialize=COUNTS)
 def _decode_kernel(
-    out: tl.tensor, lse: tl.tensor, sink: tl.tensor, splits: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, sink: tl.tensor, shares: Shares,
     operands: Operands, sequences: tl.tensor, query_tokens: tl.tensor, key_tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, scoring: Scoring, left: tl.tensor, right: tl.tensor,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    HEADS: tl.constexpr, POSITIVE_SCALE: tl.constexpr,
+    HEADS: tl.constexpr, POSITIVE_SCALE: tl.constexpr, MASK_ALL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `out` [Tq, H, splits, Dv] and `lse` [Tq, H, splits]."""
+    """A program takes one piece for HEADS heads. Without `shares`, each tile of queries is one piece."""
     # Neighbouring programs take neighbouring heads of the same keys, which lie together in memory.
     group_tiles = tl.cdiv(group, HEADS)
     head_tiles = heads // group * group_tiles
-    head_tile, rest = tl.program_id(0) % head_tiles, tl.program_id(0) // head_tiles
-    key_head, split = head_tile // group_tiles, rest % splits
+    head_tile, piece = tl.program_id(0) % head_tiles, tl.program_id(0) // head_tiles
     counts = Counts(sequences, query_tokens, key_tokens, heads, group, left, right)
-    task = locate_task(operands, counts, None, rest // splits, QUERIES)
-    queries, first = task.rows, task.first
-    if first >= queries.length:
-        return
+    if shares is None:
+        task, split, splits = locate_task(operands, counts, None, piece, QUERIES), 0, 1
+        if task.first >= task.rows.length:
+            return
+    else:
+        if piece >= ledger_total(shares.ledger, sequences, PIECES):
+            return
+        place = find_in_ledger(shares.ledger, sequences, piece, PIECES)
+        span = span_of(operands.queries, place.sequence, sequences, query_tokens)
+        query_tiles = tl.cdiv(span.length, QUERIES)  # these run side by side on a split, and share its keys in L2
+        task = Task(piece, span, place.within % query_tiles * QUERIES)
+        split, splits = place.within // query_tiles, place.splits
     keys, band, tiles = locate_walk(operands, counts, None, task, QUERIES, KEYS)
-    share = tl.cdiv(tiles.end - tiles.begin, splits)
-    begin = tiles.begin + split * share
+    tiles = part_of(tiles, split, splits)
 
     # Each row of the tile is a query, and a member of the key head's group.
-    rows = first + tl.arange(0, QUERIES * HEADS) // HEADS
+    key_head = head_tile // group_tiles
+    rows = task.first + tl.arange(0, QUERIES * HEADS) // HEADS
     member = head_tile % group_tiles * HEADS + tl.arange(0, QUERIES * HEADS) % HEADS
-    real = (rows < queries.length) & (member < group)
-    token, head = queries.start + rows, (key_head * group + member).to(tl.int64)
+    real = (rows < task.rows.length) & (member < group)
+    token, head = task.rows.start + rows, (key_head * group + member).to(tl.int64)
     query_rows = pair_addresses(operands.q, token, head)[:, None]
     query_tile = load_features(query_rows, operands.q.feature_stride, real, 0, DIM, width_for(DIM))
     k, v = tokens_in_span(operands.k, keys, key_head), tokens_in_span(operands.v, keys, key_head)
 
     state = empty_state(QUERIES * HEADS, VALUE_DIM)
-    for tile in range(begin, tl.minimum(begin + share, tiles.end)):
-        state = attend_tile(
-            state, scoring, query_tile, k, v, band, rows, tile * KEYS, keys.length,
-            DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, EDGE=True,
-        )  # fmt: skip
+    if MASK_ALL:
+        for tile in range(tiles.begin, tiles.end):
+            state = attend_tile(
+                state, scoring, query_tile, k, v, band, rows, tile * KEYS, keys.length,
+                DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, EDGE=True,
+            )  # fmt: skip
+    else:
+        for edge in tl.static_range(2):
+            for step in range(step_count(tiles, None, edge, KEYS)):
+                start, stop = step_columns(step, tiles, None, keys.length, edge, KEYS)
+                state = attend_tile(
+                    state, scoring, query_tile, k, v, band, rows, start, stop,
+                    DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, edge,
+                )  # fmt: skip
 
-    sink_logit = -INFINITY if sink is None else tl.load(sink + head, real, 0.0)
+    # The sink joins here if the result is final, and otherwise in the merge.
+    sink_logit = -INFINITY if sink is None else tl.where(splits == 1, tl.load(sink + head, real, 0.0), -INFINITY)
     output, row_lse = finish_rows(state, sink_logit)
-    places = (token * heads + head) * splits + split
-    value_features = tl.arange(0, width_for(VALUE_DIM))[None, :]
-    out += places[:, None] * VALUE_DIM + value_features
-    tl.store(out, output.to(out.dtype.element_ty), real[:, None] & (value_features < VALUE_DIM))
-    tl.store(lse + places, row_lse, real)
+    if shares is None or splits == 1:
+        store_rows(out, token * heads + head, real, 0, output, VALUE_DIM)
+        tl.store(lse + token * heads + head, row_lse, real)
+    else:
+        places = partial_place(place, rows, head, heads) + split
+        store_rows(shares.partial_out, places, real, 0, output, VALUE_DIM)
+        tl.store(shares.partial_lse + places, row_lse, real)
+
+
+def _tile_for(problem: Problem, group: int) -> configs.Decoding:
+    """The smallest tile that holds the mean sequence's pairs.
+
+    The smallest of all is slow on a prefill, so it serves only where the batch cannot hide one.
+    """
+    q, sequences = problem.q, problem.sequences
+    dim = max(q.shape[-1], problem.v.shape[-1])
+    smallest, *others = choices = configs.decoding_for(target_of(q.device).architecture, q.element_size(), dim)
+    if padded(group, 1) * max(q.shape[0] - sequences + 1, 1) <= smallest.rows:
+        return smallest
+    pairs = padded(group, 1) * ceil_div(q.shape[0], sequences)
+    return next((each for each in others if pairs <= each.rows), choices[-1])
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    q, k = problem.q, problem.k
-    tokens, heads, value_dim = out.shape
-    target, key_heads = target_of(q.device), k.shape[-2]
-    config = configs.decoding_for(target.architecture, q.element_size(), max(q.shape[-1], value_dim))
-
-    group = heads // key_heads
+    key_heads = problem.k.shape[-2]
+    group = out.shape[1] // key_heads
+    config = _tile_for(problem, group)
     tile_heads = min(padded(group, 1), config.rows)
-    rows = FEWEST_ROWS if tile_heads * ceil_div(tokens, problem.sequences) <= FEWEST_ROWS else config.rows
-    tiles = configs.Tiles(rows // tile_heads, config.keys, config.warps, config.stages)
+    tiles = configs.Tiles(config.rows // tile_heads, config.keys, config.warps, config.stages)
     head_tiles = key_heads * ceil_div(group, tile_heads)
 
     # Split only until the GPU is full. The partial results then have a bounded size, whatever the lengths are.
-    busy = max(problem.sequences, ceil_div(tokens, tiles.queries)) * head_tiles
-    reach = min(k.shape[-3], problem.left + tokens)
-    splits = max(min(config.resident * target.processors // busy, reach // LEAST_SHARE, MOST_SPLITS), 1)
-    programs = query_work(problem, tiles.queries)[0] * splits * head_tiles
-
-    def launch_into(*results: Tensor | None) -> None:
-        launch_on(
-            _decode_kernel, programs, problem, tiles, *results, splits,
-            HEADS=tile_heads, POSITIVE_SCALE=problem.scale > 0,
-        )  # fmt: skip
-
-    sink = merged_sink(problem.sink, torch.float32)
-    if splits == 1:
-        launch_into(out, lse, sink)
-        return
-    partial_out, partial_lse = lse.new_empty(tokens, heads, splits, value_dim), lse.new_empty(tokens, heads, splits)
-    launch_into(partial_out, partial_lse, None)
-    merge_splits(out, lse, sink, partial_out, partial_lse, MOST_SPLITS)
+    wanted = config.programs_per_processor * target_of(out.device).processors // head_tiles
+    shares, sink = share_out(problem, wanted, tiles.queries), merged_sink(problem.sink, torch.float32)
+    pieces = query_work(problem, tiles.queries)[0] + (0 if shares is None else wanted)
+    launch_on(
+        _decode_kernel, pieces * head_tiles, problem, tiles, out, lse, sink, shares,
+        HEADS=tile_heads, POSITIVE_SCALE=problem.scale > 0, MASK_ALL=config.mask_all,
+    )  # fmt: skip
+    if shares is not None:
+        merge_shares(problem, shares, out, lse, sink)

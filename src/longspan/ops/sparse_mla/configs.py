@@ -17,10 +17,11 @@ class Tiles:
 @dataclass(frozen=True)
 class Config:
     forward: Tiles
-    decode: Tiles
+    decode: Tiles  # fewer heads, for so few queries that even one tile of ids a program leaves processors idle
     score_gradient: Tiles
     query_gradient: Tiles
     key_gradient: Tiles
+    resident: int = 2  # programs of `forward` that a processor runs at once
 
 
 # Keyed by (bytes per element, largest value dim). These fit 64 KiB of shared memory.
@@ -48,6 +49,7 @@ TUNED = {
             score_gradient=Tiles(64, 128, 64, 4, 3),
             query_gradient=Tiles(64, 64, 128, 4, 3),
             key_gradient=Tiles(128, 128, 64, 8, 2),
+            resident=1,
         ),
     },
 }

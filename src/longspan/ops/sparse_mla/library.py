@@ -30,9 +30,9 @@ def _hopper_limits(problem: Problem) -> str | None:
 
 
 def _too_few_queries(problem: Problem) -> str | None:
-    from longspan.ops.sparse_mla.triton_forward import split_count
+    from longspan.ops.sparse_mla.triton_forward import tiles_and_splits
 
-    if problem.backend is None and split_count(problem) > 1:
+    if problem.backend is None and tiles_and_splits(problem)[1] > 1:
         return "so few queries fill the GPU only if their ids are split, as the portable kernel does"
     return None
 

@@ -99,12 +99,20 @@ def _forward_kernel(
     tl.store(lse + places, row_lse, real)
 
 
-def split_count(problem: Problem) -> int:
-    """How many programs share one query's ids: enough for two programs a processor."""
-    tiles = config_of(problem).decode
-    programs = max(problem.q.shape[0] * head_tiles(problem, tiles), 1)
-    wanted = 2 * target_of(problem.q.device).processors // programs
-    return max(min(wanted, ceil_div(problem.indices.shape[2], tiles.keys), MOST_SPLITS), 1)
+def tiles_and_splits(problem: Problem) -> tuple[configs.Tiles, int]:
+    """The tiles, and how many programs share one query's ids: as many as the GPU runs at once."""
+    config, processors = config_of(problem), target_of(problem.q.device).processors
+
+    def programs(tiles: configs.Tiles) -> int:
+        return max(problem.q.shape[0] * head_tiles(problem, tiles), 1)
+
+    def most_splits(tiles: configs.Tiles) -> int:
+        return max(min(ceil_div(problem.indices.shape[2], tiles.keys), MOST_SPLITS), 1)
+
+    if most_splits(config.decode) > 1 and programs(config.decode) * most_splits(config.decode) <= 2 * processors:
+        return config.decode, most_splits(config.decode)
+    fitting = config.resident * processors // programs(config.forward)
+    return config.forward, max(min(fitting, most_splits(config.forward)), 1)
 
 
 def _launch_splits(
@@ -116,12 +124,12 @@ def _launch_splits(
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    config, splits = config_of(problem), split_count(problem)
+    tiles, splits = tiles_and_splits(problem)
     sink = merged_sink(problem.sink, torch.float32)
     if splits == 1:
-        _launch_splits(problem, config.forward, out, lse, sink, 1)
+        _launch_splits(problem, tiles, out, lse, sink, 1)
         return
     tokens, heads, value_dim = out.shape
     partial_out, partial_lse = lse.new_empty(tokens, heads, splits, value_dim), lse.new_empty(tokens, heads, splits)
-    _launch_splits(problem, config.decode, partial_out, partial_lse, None, splits)
+    _launch_splits(problem, tiles, partial_out, partial_lse, None, splits)
     merge_splits(out, lse, sink, partial_out, partial_lse, MOST_SPLITS)
