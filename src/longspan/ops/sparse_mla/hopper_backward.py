@@ -53,7 +53,7 @@ from longspan.ops.sparse_mla.hopper_tasks import (
     token_chunks,
 )
 from longspan.ops.sparse_mla.problem import Problem
-from longspan.ops.sparse_mla.triton_backward import Statistics, prepare
+from longspan.ops.sparse_mla.triton_backward import Statistics, start_backward
 from longspan.ops.sparse_mla.triton_tasks import COUNTS, Indices, Operands, ids_of_row
 
 SORTED_BYTES = 128 * 2**20  # for one chunk of queries' ids
@@ -251,7 +251,7 @@ def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`."""
-    (delta, _, score_bounds), (sums, _) = prepare(problem, out, grad_out, grad_lse)
+    (delta, _, score_bounds), (sums, _) = start_backward(problem, out, grad_out, grad_lse)
     q, kv, indices, grad_out = aligned(problem.q), aligned(problem.kv), problem.indices, aligned(grad_out)
     grad_q, sweep, lse = q.new_empty(q.shape), new_sweep(kv), lse.contiguous()
     for rows in token_chunks(problem, SORTED_BYTES // max(4 * indices.shape[1:].numel(), 1)):

@@ -230,7 +230,7 @@ def _key_gradient_kernel(
         scatter_add(sums, steps, groups * DIM, ids, present, feature, gradient, DIM)
 
 
-def prepare(problem: Problem, out: Tensor, grad_out: Tensor, grad_lse: Tensor) -> tuple[Statistics, Accumulator]:
+def start_backward(problem: Problem, out: Tensor, grad_out: Tensor, grad_lse: Tensor) -> tuple[Statistics, Accumulator]:
     """The rows' statistics, and zeroed sums for kv's gradient."""
     q, kv = problem.q, problem.kv
     delta = q.new_empty(q.shape[:2], dtype=torch.float32)
@@ -283,7 +283,7 @@ def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`."""
-    statistics, accumulator = prepare(problem, out, grad_out, grad_lse)
+    statistics, accumulator = start_backward(problem, out, grad_out, grad_lse)
     grad_q = problem.q.new_empty(problem.q.shape)
     _add_chunks(problem, grad_q, accumulator, lse.contiguous(), statistics, grad_out)
     return grad_q, to_gradient(accumulator, problem.kv.dtype), statistics.delta
