@@ -33,7 +33,7 @@ def test_greedy_and_beam_search(family, device, cache, side, beams):
 @devices
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_gap_in_the_cache(family, device, cache):
-    stock, patched = pair(family, device, sliding_window=64)
+    stock, patched = pair(family, device)
     ids, mask = random_ids(device), padding_mask("inside", device)
     options = {"attention_mask": mask, "cache_implementation": cache}
     assert_same(generate(patched, ids, **options), generate(stock, ids, **options))

@@ -44,7 +44,16 @@ def test_padding(family, device, side):
     assert_same(real_logits(patched, ids, mask), real_logits(stock, ids, mask))
 
 
-@families
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2"])
+@devices
+def test_a_window_counts_the_padding_inside_a_row(family, device):
+    stock, patched = pair(family, device)
+    ids, mask = random_ids(device), padding_mask("inside", device)
+    mask[0, 9:11] = 0
+    assert_same(*(real_logits(model, ids, mask, position_ids=mask.cumsum(1) - 1) for model in (patched, stock)))
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "llama"])
 @devices
 def test_padding_inside_a_row_is_as_if_it_were_cut_out(family, device):
     stock, patched = pair(family, device)

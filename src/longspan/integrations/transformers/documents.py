@@ -9,7 +9,8 @@ from torch.nn.functional import pad
 from longspan.core.offsets import check_offsets, ordered_bounds
 from longspan.integrations.transformers.inputs import cache_of, can_read, tokens_of
 
-_NO_CACHE = "packed documents cannot continue a cache or go into a static one"
+NO_CACHE = "packed documents cannot continue a cache or go into a static one"
+_PACKED = "longspan_packed"  # on a cache: which of its first call's offsets lie inside a row
 
 
 def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | None:
@@ -20,6 +21,8 @@ def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | No
     tokens, mask, cache = tokens_of(given), given.get("attention_mask"), cache_of(given)
     (batch, length), device = tokens.shape[:2], tokens.device
     continued = cache is not None and (cache.is_compileable or cache.get_seq_length() > 0)
+    if continued and (packed := getattr(cache, _PACKED, None)) is not None:
+        check_none(packed, "the cache holds packed documents, and a later token would see all of them")
     if (offsets := given.get("cu_seq_lens_q")) is not None:
         check_offsets("cu_seq_lens_q", offsets, device)
         starts = ordered_bounds(offsets, batch * length, "cu_seq_lens_q", device)
@@ -35,8 +38,9 @@ def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | No
             numbers = mask.to(device)
             renumbered = _compared(numbers, real, torch.ne)
             if continued or (not begins and not can_read(mask)):
-                _check_none(renumbered, _NO_CACHE if continued else "in a graph, a mask must hold only 0 and 1")
+                check_none(renumbered, NO_CACHE if continued else "in a graph, a mask must hold only 0 and 1")
             else:
+                check_none(_compared(numbers, real, torch.lt), "a mask must number packed documents in rising order")
                 begins.append(renumbered)
         if not begins:
             return None
@@ -45,12 +49,26 @@ def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | No
             return None
 
     if continued:
-        _check_none(starts % length != 0, _NO_CACHE)
+        check_none(starts % length != 0, NO_CACHE)
         return None
     return torch.cat([torch.arange(batch + 1, device=device) * length, starts]).sort().values
 
 
-def _check_none(faults: Tensor, message: str) -> None:
+def mark_cache(cache: Any, documents: Tensor | None, length: int) -> None:
+    """Note a call's documents on the cache that it has filled, which keeps no offsets."""
+    if documents is not None:
+        setattr(cache, _PACKED, documents % length != 0)
+    elif getattr(cache, _PACKED, None) is not None:  # it was emptied, or its offsets were whole rows
+        setattr(cache, _PACKED, None)
+
+
+def check_unnumbered(mask: object) -> None:
+    """For a mask that goes with a static cache."""
+    if isinstance(mask, Tensor) and mask.dim() == 2 and mask.dtype != torch.bool:
+        check_none(_compared(mask, mask.bool(), torch.ne), NO_CACHE)
+
+
+def check_none(faults: Tensor, message: str) -> None:
     if not can_read(faults):
         torch._assert_async(~faults.any(), message)
     elif faults.any():

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from longspan.integrations.transformers import plans
+from longspan.integrations.transformers.documents import mark_cache
 from longspan.integrations.transformers.dsa_layout import Layout
 from longspan.integrations.transformers.dsa_loss import TokenLosses
-from longspan.integrations.transformers.inputs import check_dropout, check_slots, unsupported_mask
+from longspan.integrations.transformers.inputs import check_dropout, check_slots, has_lora_variant, unsupported_mask
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.select.api import select_topk
 from longspan.ops.sparse_mla.api import sparse_mla
@@ -23,7 +24,6 @@ from longspan.ops.sparse_mla.api import sparse_mla
 # Absorbed queries and outputs take 140 KB a token in GLM-5.2. Past this many tokens they are made for
 # half as many at a time, and made again in the backward pass.
 BLOCK_TOKENS = 32_768
-_BY_TOKEN = ("ALora", "Arrow")  # PEFT's variants of LoRA
 _OUTSIDE = "a patched attention layer runs only inside a call of its model"
 
 
@@ -66,22 +66,28 @@ def attend(
     key_up, value_up = _up_projections(layer, hidden_states)
     mesh = plans.head_mesh(layer.kv_b_proj) if key_up.shape[2] != layer.num_heads else None
     latents = _latents(layer, hidden_states, cos, sin, cache, kwargs)
+    if cache is not None:
+        mark_cache(cache, layout.documents, length)
     if mesh is not None:  # stock sums this gradient at kv_b_proj's input, where the latents never go here
         latents[0] = plans.with_summed_gradient(latents[0], mesh)
     kv, keys = _gather(latents, layout.slot_of_rank, ids, only_chosen=index_keys is None)
-    block = functools.partial(_absorbed_attention, layer, key_up, value_up, kv.to(key_up.dtype), index_keys, mesh)
-    out, *losses = _in_blocks(block, query_latent, cos, sin, keys.unflatten(0, (batch, length)), *scorer)
+    project, queries = layer.q_b_proj, query_latent
+    if _has_hooks(project):  # they count on whole rows, and are gone when the backward pass makes a block again
+        project, queries = None, project(query_latent)
+    kv = kv.to(key_up.dtype)
+    block = functools.partial(_absorbed_attention, layer, project, key_up, value_up, kv, index_keys, mesh)
+    out, *losses = _in_blocks(block, queries, cos, sin, keys.unflatten(0, (batch, length)), *scorer)
     if token_losses is not None:
         (token_losses.value,) = losses
     return layer.o_proj(out), ids
 
 
 def _absorbed_attention(
-    layer: Any, key_up: Tensor, value_up: Tensor, kv: Tensor, index_keys: Tensor | None, mesh: Any,
-    query_latent: Tensor, cos: Tensor, sin: Tensor, ids: Tensor, *scorer: Tensor,
+    layer: Any, project: Any, key_up: Tensor, value_up: Tensor, kv: Tensor, index_keys: Tensor | None, mesh: Any,
+    queries: Tensor, cos: Tensor, sin: Tensor, ids: Tensor, *scorer: Tensor,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Some queries' output. With the indexer's keys, and its queries and weights as `scorer`, also their loss."""
-    queries = layer.q_b_proj(query_latent).unflatten(2, (-1, layer.qk_head_dim))
+    queries = (queries if project is None else project(queries)).unflatten(2, (-1, layer.qk_head_dim))
     plain, turning = queries.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], -1)
     q = torch.cat(
         [torch.einsum("bthd,brhd->bthr", plain, key_up), _turn(layer.rope, turning, cos, sin).to(kv.dtype)], -1
@@ -110,21 +116,22 @@ def _up_projections(layer: Any, like: Tensor) -> tuple[Tensor, ...]:
     """
     projection, widths = layer.kv_b_proj, [layer.qk_nope_head_dim, layer.v_head_dim]
     _check_linear(projection)
-    by_row = any(module._forward_pre_hooks for module in projection.modules())  # PEFT names each row's adapter in one
     identity = torch.eye(layer.kv_lora_rank, dtype=like.dtype, device=like.device)
-    matrices = projection(identity.repeat(like.shape[0] if by_row else 1, 1, 1))
+    matrices = projection(identity.repeat(like.shape[0] if _has_hooks(projection) else 1, 1, 1))
     return matrices.unflatten(2, (-1, sum(widths))).split(widths, -1)
+
+
+def _has_hooks(projection: Any) -> bool:
+    """For the time of one call, PEFT tells a module in a hook which rows and tokens each adapter has."""
+    return any(module._forward_pre_hooks for module in projection.modules())
 
 
 def _check_linear(projection: Any) -> None:
     faults = [f"a bias, got kv_b_proj.{name}" for name, _ in projection.named_parameters() if name.endswith("bias")]
-    for module in projection.modules():
-        if getattr(module, "activation_scheme", None) == "static":
-            faults.append("a static fp8 scale for its inputs")
-        if any(
-            type(variant).__name__.startswith(_BY_TOKEN) for variant in getattr(module, "lora_variant", {}).values()
-        ):
-            faults.append("an adapter that differs from token to token, such as aLoRA or Arrow")
+    if any(getattr(module, "activation_scheme", None) == "static" for module in projection.modules()):
+        faults.append("a static fp8 scale for its inputs")
+    if has_lora_variant(projection, "ALora", "Arrow"):
+        faults.append("an adapter that differs from token to token, such as aLoRA or Arrow")
     if faults:
         raise ValueError(f"kv_b_proj is absorbed as a matrix and cannot have {faults[0]}")
 

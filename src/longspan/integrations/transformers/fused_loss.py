@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from longspan.integrations.transformers.families import FAMILIES
-from longspan.integrations.transformers.inputs import next_tokens, uses_float16
+from longspan.integrations.transformers.inputs import has_lora_variant, next_tokens, uses_float16
 
 CHUNK_TOKENS = 4096  # each chunk adds once to the head's whole gradient, which fewer tokens would not repay
 LEAST_CHUNKS = 8  # so that a short batch never holds all of its logits either
@@ -33,6 +33,8 @@ def call(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs:
         raise ValueError(f"fused_loss computes transformers' cross-entropy, but loss_function is {model.loss_function}")
     targets, ignored = next_tokens(kwargs), kwargs.get("ignore_index", -100)
     head, sums = model.get_output_embeddings(), []
+    if has_lora_variant(head, "ALora"):
+        raise ValueError("fused_loss cuts rows into chunks, so the head cannot have aLoRA, which counts their tokens")
     project, replaced = head.forward, "forward" in vars(head)
     finish = functools.partial(FAMILIES[model.config.model_type].final_logits, model.config)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longspan.integrations.transformers import plans
 
@@ -50,6 +50,12 @@ def check_slots(held: int, expected: int) -> None:
         raise ValueError("a checkpointed layer cannot read a cache; call model.eval() or pass none")
 
 
+def has_lora_variant(module: nn.Module, *kinds: str) -> bool:
+    """Whether PEFT has put one of these variants of LoRA on a module."""
+    variants = [variant for part in module.modules() for variant in getattr(part, "lora_variant", {}).values()]
+    return any(type(variant).__name__.startswith(kinds) for variant in variants)
+
+
 def check_dropout(probability: float) -> None:
     if probability:
         raise ValueError(f"attention dropout is not supported: attention_dropout must be 0, got {probability}")
@@ -65,6 +71,11 @@ def tokens_of(given: dict[str, Any]) -> Tensor:
 
 def cache_of(given: dict[str, Any]) -> Any:
     return given.get("past_key_values") if given.get("cache") is None else given["cache"]
+
+
+def cache_in(output: Any) -> Any:
+    """The cache that a base model returns, if it does."""
+    return output[1] if len(output) > 1 and hasattr(output[1], "get_mask_sizes") else None
 
 
 def next_tokens(given: Mapping[str, Any]) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import create_masks_for_generate
 
 from longspan.integrations.transformers import inputs
-from longspan.integrations.transformers.documents import document_offsets
-from longspan.integrations.transformers.surgery import run_first
+from longspan.integrations.transformers.documents import check_unnumbered, document_offsets, mark_cache
+from longspan.integrations.transformers.surgery import run_first, run_last
 from longspan.ops.attention.api import attention, plan_ranges, range_attention
 
 NAME = "longspan"
@@ -157,8 +158,21 @@ def _read_call(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     return args, kwargs | {"documents": document_offsets(given, split_at_jumps=bare)}
 
 
+def _mark_cache(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    if (cache := inputs.cache_in(output)) is not None:
+        mark_cache(cache, kwargs["documents"], output[0].shape[1])
+
+
+def _masks_for_generate(**arguments: Any) -> Any:
+    """With a static cache, `generate` makes the layouts itself, from a mask that has lost its numbers."""
+    check_unnumbered(arguments.get("attention_mask"))
+    return create_masks_for_generate(**arguments)
+
+
 def install(model: Any) -> None:
     run_first(model.base_model, _read_call)
+    run_last(model.base_model, _mark_cache, with_kwargs=True)
+    model.create_masks_for_generate = _masks_for_generate
 
 
 AttentionInterface.register(NAME, attend)

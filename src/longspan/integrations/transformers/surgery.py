@@ -40,7 +40,7 @@ def run_first(module: nn.Module, hook: Callable[..., Any]) -> None:
         module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def run_last(module: nn.Module, hook: Callable[..., Any]) -> None:
-    """`hook(module, args, output)` follows each call. It is added once."""
+def run_last(module: nn.Module, hook: Callable[..., Any], with_kwargs: bool = False) -> None:
+    """`hook(module, args, [kwargs,] output)` follows each call. It is added once."""
     if hook not in module._forward_hooks.values():
-        module.register_forward_hook(hook)
+        module.register_forward_hook(hook, with_kwargs=with_kwargs)
