@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import longspan
-from longspan.integrations.transformers.families import FAMILIES
+from longspan.integrations.transformers.families import FAMILIES, installed_release
 from longspan.integrations.transformers.releases import tiny_config
 
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
@@ -29,7 +29,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def stock_model(family, device="cpu", head=transformers.AutoModelForCausalLM, **changes):
-    if tuple(map(int, transformers.__version__.split(".")[:2])) < FAMILIES[family].oldest:
+    if installed_release() < FAMILIES[family].oldest:
         pytest.skip(f"this transformers is too old for {family}")
     return head.from_config(tiny_config(family, **changes), attn_implementation="eager").to(device)
 

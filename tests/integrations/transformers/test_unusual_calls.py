@@ -87,8 +87,10 @@ def test_a_mask_that_numbers_documents_keeps_them_apart(family):
 @both_kinds
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str)
 def test_generate_refuses_a_mask_that_numbers_documents(family, options):
+    patched = pair(family)[1]
+    registered = type(patched)(patched.config)
     with pytest.raises(ValueError, match="packed documents"):
-        pair(family)[1].generate(
+        registered.generate(
             random_ids("cpu", 1), attention_mask=NUMBERED[1:], max_new_tokens=2, disable_compile=True, **options
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from longspan.integrations.transformers import fused_loss
+from longspan.integrations.transformers import fused_loss, plans
 from longspan.integrations.transformers.dsa_loss import Losses
 from longspan.integrations.transformers.inputs import next_tokens
 from longspan.integrations.transformers.surgery import forward_name, run_first
@@ -52,7 +52,7 @@ def _forward(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any)
     labelled = kwargs.get("labels") is not None
     if not labelled and not (model.indexer_loss_weight and model.training):
         return forward(*args, **kwargs)
-    if labelled and hasattr(model, "_pp_stage") and (model.fused_loss or model.indexer_loss_weight):
+    if labelled and plans.is_pipelined(model) and (model.fused_loss or model.indexer_loss_weight):
         raise ValueError("fused_loss and the indexer loss do not work under pipeline parallelism, which has no loss")
 
     as_tuple = not (model.config.return_dict if kwargs.get("return_dict") is None else kwargs["return_dict"])

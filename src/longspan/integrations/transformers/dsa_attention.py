@@ -73,7 +73,7 @@ def attend(
     kv, keys = _gather(latents, layout.slot_of_rank, ids, only_chosen=index_keys is None)
     project, queries = layer.q_b_proj, query_latent
     if _has_hooks(project):  # they count on whole rows, and are gone when the backward pass makes a block again
-        project, queries = None, project(query_latent)
+        project, queries = None, layer.q_b_proj(query_latent)
     kv = kv.to(key_up.dtype)
     block = functools.partial(_absorbed_attention, layer, project, key_up, value_up, kv, index_keys, mesh)
     out, *losses = _in_blocks(block, queries, cos, sin, keys.unflatten(0, (batch, length)), *scorer)

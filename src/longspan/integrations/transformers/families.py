@@ -1,5 +1,6 @@
 """The model families that `patch` takes. The tests draw their models from this table too."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,12 @@ from typing import Any
 from torch import Tensor
 
 NEWEST_TESTED = (5, 27)  # release of transformers
+
+
+def installed_release() -> tuple[int, ...]:
+    import transformers
+
+    return tuple(map(int, re.findall(r"\d+", transformers.__version__)[:3]))
 
 
 def _unchanged(config: Any, logits: Tensor) -> Tensor:
@@ -24,6 +31,8 @@ class Family:
     module: str = "llama"  # the file whose `install` patches it
     sparse: bool = False  # whether it has indexers
     oldest: tuple[int, int] = (5, 16)  # release of transformers
+    splits_at_jumps_from: tuple[int, ...] = (5, 16)  # the release from which stock reads documents from positions
+    pipelines: bool = True  # whether stock can run it in pipeline stages
     final_logits: Callable[[Any, Tensor], Tensor] = _unchanged  # what the model does after its head
 
 
@@ -49,6 +58,7 @@ FAMILIES = {
         _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
         "glm_moe_dsa",
         sparse=True,
+        pipelines=False,
         oldest=(5, 26),
     ),
     "deepseek_v32": Family(
@@ -60,6 +70,7 @@ FAMILIES = {
     "gpt_oss": Family(
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
         "gpt_oss",
+        splits_at_jumps_from=(5, 27, 1),
     ),
     "llama": Family(),
     "mistral": Family(_WINDOW),

@@ -15,6 +15,8 @@ def checked_arguments(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """All of the call's arguments, by name."""
     plans.check_no_context_parallelism()
     given = dict(zip(POSITIONAL[: len(args)], args, strict=True)) | kwargs
+    if (offsets := given.get("kwargs", {}).get("cu_seq_lens_q")) is not None:  # where a pipeline stage leaves it
+        given["cu_seq_lens_q"] = offsets
     if given.get("output_attentions", config.output_attentions):
         raise ValueError("output_attentions is not supported: longspan never forms the queries x keys weights")
     if given.get("is_causal", getattr(config, "is_causal", None)) is False:

@@ -9,7 +9,7 @@ import transformers
 from longspan.integrations.transformers import causal_lm, plans
 from longspan.integrations.transformers.families import FAMILIES
 from longspan.integrations.transformers.llama import NAME
-from longspan.integrations.transformers.surgery import run_last
+from longspan.integrations.transformers.surgery import run_first, run_last
 
 
 def supported_type(model: Any) -> str:
@@ -39,7 +39,10 @@ def install(model: Any, indexer_loss_weight: float, query_chunk_size: int | None
     module.install(model, *(indexer_loss_weight, query_chunk_size) if family.sparse else ())
     _name_the_attention(model)
     run_last(model.base_model, plans.count_tokens_of_other_stages)
+    if not family.pipelines:
+        run_first(model, plans.refuse_pipeline)
     causal_lm.set_options(model, indexer_loss_weight, fused_loss)
+    model.longspan_patched = model.base_model.longspan_patched = True
 
 
 def _name_the_attention(model: Any) -> None:

@@ -10,10 +10,12 @@ from transformers.masking_utils import create_masks_for_generate
 
 from longspan.integrations.transformers import inputs
 from longspan.integrations.transformers.documents import check_unnumbered, document_offsets, mark_cache
+from longspan.integrations.transformers.families import FAMILIES, installed_release
 from longspan.integrations.transformers.surgery import run_first, run_last
 from longspan.ops.attention.api import attention, plan_ranges, range_attention
 
 NAME = "longspan"
+_RELEASE = installed_release()
 
 
 class Packing(NamedTuple):
@@ -155,7 +157,8 @@ def _read_call(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     makes_cache = base.config.use_cache if given.get("use_cache") is None else given["use_cache"]
     makes_cache = makes_cache and not (base.gradient_checkpointing and base.training and torch.is_grad_enabled())
     bare = given.get("attention_mask") is None and inputs.cache_of(given) is None and not makes_cache
-    return args, kwargs | {"documents": document_offsets(given, split_at_jumps=bare)}
+    split_at_jumps = bare and _RELEASE >= FAMILIES[base.config.model_type].splits_at_jumps_from
+    return args, kwargs | {"documents": document_offsets(given, split_at_jumps)}
 
 
 def _mark_cache(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

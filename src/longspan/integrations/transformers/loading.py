@@ -11,7 +11,6 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from longspan.integrations.transformers.llama import NAME
-from longspan.integrations.transformers.plans import count_tokens_of_other_stages
 
 
 @functools.cache  # once a process
@@ -20,14 +19,10 @@ def register(patch: Callable[[Any], Any]) -> None:
         @functools.wraps(method)
         def wrapped(model: Any, *args: Any, **kwargs: Any) -> None:
             method(model, *args, **kwargs)
-            if model.config._attn_implementation == NAME and not _is_patched(model):
+            if model.config._attn_implementation == NAME and not hasattr(model, "longspan_patched"):
                 patch(model)
 
         return wrapped
 
     PreTrainedModel.post_init = then_patch(PreTrainedModel.post_init)
     PreTrainedModel.set_attn_implementation = then_patch(PreTrainedModel.set_attn_implementation)
-
-
-def _is_patched(model: Any) -> bool:
-    return count_tokens_of_other_stages in model.base_model._forward_hooks.values()

@@ -17,6 +17,19 @@ def check_no_context_parallelism() -> None:
         raise ValueError(CONTEXT_PARALLELISM)
 
 
+def is_pipelined(model: nn.Module) -> bool:
+    return hasattr(model, "_pp_stage")
+
+
+def refuse_pipeline(model: Any, args: Any, kwargs: Any) -> None:
+    """Runs on the outer model, so that every stage raises before it starts to wait for another."""
+    if is_pipelined(model):
+        raise ValueError(
+            f"transformers' pipeline parallelism cannot run {model.config.model_type} models, patched or not: "
+            "their layers hand on the chosen keys, and a stage hands on only the hidden states"
+        )
+
+
 def head_mesh(projection: nn.Module) -> Any:
     """The ranks among which tensor parallelism has divided a projection's heads."""
     for parameter in projection.parameters():

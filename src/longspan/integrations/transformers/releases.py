@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from longspan.integrations.transformers.families import FAMILIES, NEWEST_TESTED, TINY
+from longspan.integrations.transformers.families import FAMILIES, NEWEST_TESTED, TINY, installed_release
 from longspan.integrations.transformers.install import install
 
 TOLERANCE = 1e-3  # of a tensor's largest magnitude
@@ -16,14 +16,14 @@ TOLERANCE = 1e-3  # of a tensor's largest magnitude
 
 def check_release(model_type: str) -> None:
     version, oldest = transformers.__version__, FAMILIES[model_type].oldest
-    release = tuple(map(int, version.split(".")[:2]))
+    release = installed_release()
     if release < oldest:
         needed = "{}.{}".format(*oldest)
         raise RuntimeError(
             f"longspan.patch needs transformers {needed} or newer for {model_type}, found {version}; "
             f'install it with `pip install "transformers>={needed}"`'
         )
-    if release > NEWEST_TESTED:
+    if release[:2] > NEWEST_TESTED:
         _verify(model_type, version)
 
 
