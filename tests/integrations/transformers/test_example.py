@@ -19,7 +19,7 @@ def room(device, request):
 def test_the_loss_falls_with_the_recipes_chunk(device, room, monkeypatch, capsys):
     monkeypatch.setenv(VARIABLE, "2048")
     chunks, select = set(), library.select_topk
-    monkeypatch.setattr(library, "select_topk", lambda *args: chunks.add(args[8]) or select(*args))
+    monkeypatch.setattr(library, "select_topk", lambda call: chunks.add(call.query_chunk_size) or select(call))
     losses = train_glm.main(["--device", device, "--steps", "10"])["longspan"]
     assert chunks == {2048}
     assert max(losses[-3:]) < 0.8 * losses[0]

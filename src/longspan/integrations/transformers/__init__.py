@@ -25,6 +25,7 @@ def patch(
     model that is later built from this one's config is patched too.
 
     Args:
+        model: a transformers model of a supported family, not yet wrapped by PEFT, DDP or `torch.compile`.
         indexer_loss_weight: for DSA models. If positive, every training step trains the indexers on this
             multiple of the indexer loss. The output's `aux_loss` is that loss itself, and a call with
             `labels` adds the multiple to `loss`.

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from longspan.core.offsets import check_offsets, ordered_bounds
+from longspan.core.torch_private import assert_on_device
 from longspan.integrations.transformers.inputs import cache_of, can_read, tokens_of
 
 NO_CACHE = "packed documents cannot continue a cache or go into a static one"
@@ -70,7 +71,7 @@ def check_unnumbered(mask: object) -> None:
 
 def check_none(faults: Tensor, message: str) -> None:
     if not can_read(faults):
-        torch._assert_async(~faults.any(), message)
+        assert_on_device(~faults.any(), message)
     elif faults.any():
         raise ValueError(message)
 

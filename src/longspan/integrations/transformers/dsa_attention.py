@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from longspan.core.torch_private import forward_pre_hooks
 from longspan.integrations.transformers import plans
 from longspan.integrations.transformers.documents import mark_cache
 from longspan.integrations.transformers.dsa_layout import Layout
@@ -123,7 +124,7 @@ def _up_projections(layer: Any, like: Tensor) -> tuple[Tensor, ...]:
 
 def _has_hooks(projection: Any) -> bool:
     """For the time of one call, PEFT tells a module in a hook which rows and tokens each adapter has."""
-    return any(module._forward_pre_hooks for module in projection.modules())
+    return any(forward_pre_hooks(module) for module in projection.modules())
 
 
 def _check_linear(projection: Any) -> None:

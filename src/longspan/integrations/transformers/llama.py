@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import create_masks_for_generate
 
+from longspan.core.torch_private import assert_on_device
 from longspan.integrations.transformers import inputs
 from longspan.integrations.transformers.documents import check_unnumbered, document_offsets, mark_cache
 from longspan.integrations.transformers.families import FAMILIES, installed_release
@@ -96,7 +97,7 @@ def _with_gaps(layout: Layout, real_queries: Tensor, own_slots: Tensor, size: in
     short = counts[row_starts + own_slots + 1] - counts[first] < size
     affected = (real_queries & short & (counts[first] > counts[row_starts])).flatten()
     if not inputs.can_read(affected):
-        torch._assert_async(~affected.any(), "in a graph, a sliding window cannot have padding inside it")
+        assert_on_device(~affected.any(), "in a graph, a sliding window cannot have padding inside it")
         return layout
     rows = affected.nonzero()[:, 0]
     return layout._replace(gaps=(rows, first.flatten()[rows])) if len(rows) else layout

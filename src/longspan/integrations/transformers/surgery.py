@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from longspan.core.torch_private import forward_hooks, forward_pre_hooks
+
 
 def replace_classes(model: nn.Module, *replacements: type[nn.Module]) -> None:
     """Give each module the replacement whose last base is its class. On an error, nothing has changed."""
@@ -36,11 +38,11 @@ def forward_name(module: nn.Module) -> str:
 
 def run_first(module: nn.Module, hook: Callable[..., Any]) -> None:
     """`hook(module, args, kwargs)` rewrites each call's arguments. It is added once."""
-    if hook not in module._forward_pre_hooks.values():
+    if hook not in forward_pre_hooks(module):
         module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def run_last(module: nn.Module, hook: Callable[..., Any], with_kwargs: bool = False) -> None:
     """`hook(module, args, [kwargs,] output)` follows each call. It is added once."""
-    if hook not in module._forward_hooks.values():
+    if hook not in forward_hooks(module):
         module.register_forward_hook(hook, with_kwargs=with_kwargs)
