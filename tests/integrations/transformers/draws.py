@@ -47,7 +47,7 @@ def draw(seed):
     """Even seeds go round the table. Odd ones go round the families that have code of their own."""
     torch.manual_seed(seed)
     pick = random.Random(seed).choice
-    names = [name for name, family in FAMILIES.items() if seed % 2 == 0 or family.module != "llama"]
+    names = [name for name, family in FAMILIES.items() if seed % 2 == 0 or family.has_own_code]
     case = Draw(
         family=names[seed // 2 % len(names)],
         rows=pick([1, 2, 3]),

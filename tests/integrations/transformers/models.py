@@ -9,12 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import longspan
+from longspan.integrations.transformers import SPARSE
 from longspan.integrations.transformers.families import FAMILIES, installed_release
 from longspan.integrations.transformers.releases import tiny_config
 
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
 
-sparse_families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32"])
+sparse_families = pytest.mark.parametrize("family", SPARSE)
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "gpt_oss", "gemma2", "llama"])
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

@@ -11,6 +11,7 @@ import torch
 from tests.integrations.transformers.models import devices
 
 pytest.importorskip("trl")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

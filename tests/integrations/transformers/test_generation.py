@@ -96,6 +96,7 @@ def test_a_static_cache_decodes_through_one_compiled_graph(family, device):
     assert_same(actual, generate(stock, ids, **options))
 
 
+@pytest.mark.slow
 def test_pretrained_smollm2_writes_the_same_text():
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED, padding_side="left")
     stock = transformers.AutoModelForCausalLM.from_pretrained(

@@ -60,7 +60,7 @@ def dense_losses(stock, batch, monkeypatch):
     for score, ids, weight in zip(scores, chosen, weights, strict=True):
         keys = (ids[..., None] == torch.arange(score.shape[-1], device=ids.device)).any(-2)[real]
         predicted = score[real].masked_fill(~keys, -torch.inf).log_softmax(-1).masked_fill(~keys, 0)
-        target = weight.detach().mean(1)[real]
+        target = torch.nn.functional.normalize(weight.detach().sum(1)[real], p=1, dim=-1)  # sinks take a part
         divergence += (torch.xlogy(target, target) - target * predicted).sum(-1) @ shares
     return output.loss, divergence
 

@@ -29,6 +29,7 @@ def pretend_release(monkeypatch, version):
     releases._verify.cache_clear()
 
 
+@pytest.mark.slow
 def test_the_name_is_known_only_after_register(tmp_path):
     stock_model("llama").save_pretrained(tmp_path)
     process = subprocess.run([sys.executable, "-c", FRESH_PROCESS, tmp_path], capture_output=True, text=True)

@@ -11,9 +11,11 @@ import transformers
 import longspan
 from longspan.integrations.transformers.families import FAMILIES
 from tests.integrations.transformers import sharded
-from tests.integrations.transformers.models import random_ids, stock_model
+from tests.integrations.transformers.models import assert_same, random_ids, stock_model
 from tests.integrations.transformers.sharded import Case, check
 from tests.parallel.launch import launch
+
+pytestmark = pytest.mark.slow
 
 GLM, DEEPSEEK = "glm_moe_dsa", "deepseek_v32"
 MAIN_FAMILIES = [GLM, "gpt_oss", "llama"]
@@ -42,23 +44,35 @@ def sharded_weights(family):
 def pipeline(family):
     for patched in ("before", "after"):
         case = Case(family, "pipeline", patched)
-        if family == GLM:  # `what_stock_gets_wrong_in_a_pipeline` shows that stock fails too
-            with pytest.raises(ValueError, match=f"pipeline parallelism .* {GLM}"):
+        if not FAMILIES[family].pipelines:  # `what_stock_gets_wrong_in_a_pipeline` shows that stock fails too
+            with pytest.raises(ValueError, match=f"pipeline parallelism .* {family}"):
                 check(case, sharded.logits)
         else:
             check(case, sharded.logits, sharded.padded_generation)
 
 
 def every_cache(family):
-    for plan in ("tensor", "fsdp", *["pipeline"] * (family != GLM)):
+    for plan in ("tensor", "fsdp", *["pipeline"] * FAMILIES[family].pipelines):
         check(Case(family, plan, "before"), sharded.packed_logits, *GENERATION)
 
 
-def indexer_loss(family, plans=("tensor", "fsdp")):
+def indexer_loss(family, plans=("tensor", "fsdp", "expert")):
     for plan in plans:
         case = Case(family, plan, "after", indexer_loss_weight=0.3)
         check(case, sharded.training)
         check(case._replace(patched="before", fused_loss=True, reentrant=False, blocks=True), sharded.training)
+
+
+def trainers_under_tensor_parallelism(family):
+    """Trainer counts tokens and processes differently here, and SFT leaves the indexer loss to the model."""
+    from tests.integrations.transformers import test_trainers as trainers
+
+    expected, _, divergence = trainers.one_by_one(sharded.from_folder(family, "eager").train(), trainers.UNEVEN)
+    for make in (trainers.plain_trainer, trainers.sft_trainer):
+        model = sharded.load(Case(family, "tensor", "after", indexer_loss_weight=trainers.WEIGHT))
+        found, log = trainers.train(make(model, "trained", batch=1, accumulation=2, ddp_backend="gloo"))
+        assert_same(sharded.gathered(found), expected)
+        assert log["indexer_loss"] == trainers.close(divergence)
 
 
 def experts_with_fsdp(family):
@@ -121,7 +135,6 @@ def test_the_main_families_on_two_ranks(tmp_path):
     run_world(2, tmp_path, checks)
 
 
-@pytest.mark.slow
 def test_every_other_family_on_two_ranks(tmp_path):
     others = [family for family in FAMILIES if family not in MAIN_FAMILIES]
     checks = {
@@ -136,6 +149,10 @@ def test_every_other_family_on_two_ranks(tmp_path):
     run_world(2, tmp_path, checks)
 
 
-@pytest.mark.slow
+def test_trainers_under_tensor_parallelism(tmp_path):
+    pytest.importorskip("trl")
+    run_world(2, tmp_path, {trainers_under_tensor_parallelism: [GLM]})
+
+
 def test_two_plans_at_once_on_four_ranks(tmp_path):
     run_world(4, tmp_path, {two_dimensions: [GLM, "llama"]})

@@ -15,7 +15,7 @@ from tests.integrations.transformers.test_indexer_loss import WEIGHT, dense_loss
 from tests.parallel.launch import launch
 
 trl, peft, datasets = map(pytest.importorskip, ["trl", "peft", "datasets"])
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
 GLM = "glm_moe_dsa"
 both_families = pytest.mark.parametrize("family", [GLM, "llama"])

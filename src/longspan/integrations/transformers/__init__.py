@@ -1,17 +1,21 @@
-"""`patch` and `register`: longspan's operators inside transformers models. transformers is imported on first use."""
+"""`patch` and `register`: longspan's operators inside transformers models. transformers is imported on first use.
+
+Start reading at `families.py`, the table of models, and `install.py`, the steps of a patch. A dense family gets its
+attention from `dense.py`. A family with DeepSeek Sparse Attention (DSA) gets it from `dsa_attention.py`.
+"""
 
 from typing import TypeVar
 
 from torch import nn
 
 from longspan.core.checks import check_flag, check_int, checked_float
-from longspan.integrations.transformers.families import FAMILIES
+from longspan.integrations.transformers.families import FAMILIES, Options
 
 __all__ = ["patch", "register"]
 
 MODEL_TYPES = tuple(FAMILIES)
 SPARSE = tuple(name for name, family in FAMILIES.items() if family.sparse)
-LLAMA_STYLE = tuple(name for name, family in FAMILIES.items() if family.module == "llama")
+LLAMA_STYLE = tuple(name for name, family in FAMILIES.items() if not family.has_own_code)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,7 +29,7 @@ def patch(
     model that is later built from this one's config is patched too.
 
     Args:
-        model: a transformers model of a supported family, not yet wrapped by PEFT, DDP or `torch.compile`.
+        model: a transformers model of a supported family, not a wrapper around one such as PEFT's or DDP's.
         indexer_loss_weight: for DSA models. If positive, every training step trains the indexers on this
             multiple of the indexer loss. The output's `aux_loss` is that loss itself, and a call with
             `labels` adds the multiple to `loss`.
@@ -43,13 +47,12 @@ def patch(
         raise ValueError(f"indexer_loss_weight must not be negative, got {weight}")
     if query_chunk_size is not None:
         query_chunk_size = check_int("query_chunk_size", query_chunk_size, 1)
-    if model_type not in SPARSE and (weight or query_chunk_size is not None):
-        raise ValueError(f"indexer_loss_weight and query_chunk_size are for {' and '.join(SPARSE)}, got {model_type}")
-    fused_loss = check_flag("fused_loss", fused_loss)
+    options = Options(weight, query_chunk_size, check_flag("fused_loss", fused_loss))
 
+    install.check_options_fit(model, options)
     releases.check_release(model_type)
     register()
-    install.install(model, weight, query_chunk_size, fused_loss)
+    install.patch_model(model, options)
     return model
 
 
@@ -60,4 +63,4 @@ def register() -> None:
     """
     from longspan.integrations.transformers import loading
 
-    loading.register(patch)
+    loading.patch_on_load(patch)

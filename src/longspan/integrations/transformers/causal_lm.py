@@ -1,4 +1,4 @@
-"""A causal language model's call, for the options that change its `loss`."""
+"""Wrapping a causal language model's `forward`, for the two options that change its `loss`."""
 
 import dataclasses
 import functools
@@ -10,26 +10,30 @@ import torch
 
 from longspan.integrations.transformers import fused_loss, plans
 from longspan.integrations.transformers.dsa_loss import Losses
+from longspan.integrations.transformers.families import Options
 from longspan.integrations.transformers.inputs import next_tokens
 from longspan.integrations.transformers.surgery import forward_name, run_first
 
-LABELS = 5  # their place among the positional arguments
+LABELS = 5  # the place of `labels` among the positional arguments of `forward`
 
 
-def set_options(model: Any, indexer_loss_weight: float, fused: bool) -> None:
-    if not hasattr(model, "indexer_loss_weight") or _is_stripped(model):
-        if not (indexer_loss_weight or fused or hasattr(model, "indexer_loss_weight")):
-            return
-        # A wrapper and not a hook, since older PEFT calls `forward` itself. `generate` and Trainer read its signature.
+def set_loss_options(model: Any, options: Options) -> None:
+    was_wrapped = hasattr(model, "indexer_loss_weight")
+    if not (was_wrapped or options.indexer_loss_weight or options.fused_loss):
+        return
+    if not was_wrapped or _is_stripped(model):
+        # A hook would not do, since older PEFT calls `forward` directly. The wrapper keeps the signature, which
+        # `generate` and Trainer read.
         name = forward_name(model)
         forward = getattr(model, name)
-        setattr(model, name, functools.update_wrapper(functools.partial(_forward, model, forward), forward))
+        wrapper = functools.partial(_forward_with_losses, model, forward)
+        setattr(model, name, functools.update_wrapper(wrapper, forward))
         run_first(model, _check_not_stripped)
-    model.indexer_loss_weight, model.fused_loss = indexer_loss_weight, fused
+    model.indexer_loss_weight, model.fused_loss = options.indexer_loss_weight, options.fused_loss
 
 
 def _is_stripped(model: Any) -> bool:
-    """After TRL, accelerate's `unwrap_model(keep_fp32_wrapper=False)` takes every wrapper off `forward`."""
+    """Whether `forward` has lost our wrapper, as in accelerate's `unwrap_model(keep_fp32_wrapper=False)` after TRL."""
     return getattr(vars(model).get("forward"), "__func__", None) is inspect.unwrap(type(model).forward)
 
 
@@ -43,8 +47,8 @@ def _check_not_stripped(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         )
 
 
-def _forward(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("fused_lm_head"):  # TRL's own head, which calls the base model and computes the loss itself
+def _forward_with_losses(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("fused_lm_head"):  # TRL has replaced `forward`, and computes the language loss itself
         return forward(*args, **kwargs)
     if len(args) > LABELS:
         names = list(inspect.signature(type(model).forward).parameters)[1 + LABELS :]
@@ -61,7 +65,7 @@ def _forward(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any)
         counted = next_tokens(kwargs) != kwargs.get("ignore_index", -100) if labelled else None
         losses = kwargs["indexer_losses"] = Losses(counted, kwargs.get("num_items_in_batch"))
     if labelled and model.fused_loss:
-        output = fused_loss.call(model, forward, args, kwargs)
+        output = fused_loss.forward_without_logits(model, forward, args, kwargs)
     else:
         output = forward(*args, **kwargs)
     if model.indexer_loss_weight and losses.by_layer:
@@ -74,6 +78,7 @@ def _with_indexer_loss(model: Any, output: Any, loss: Any, as_item: bool) -> Any
         output = dataclasses.replace(output, loss=output.loss + model.indexer_loss_weight * loss)
     if as_item and model.training:
         return dataclasses.replace(output, aux_loss=loss)
-    # As an item it would come before the logits, and Trainer would take it for a prediction.
+    # Set an attribute only. As one of the output's items, it would come before the logits, where Trainer would
+    # take it for a prediction.
     object.__setattr__(output, "aux_loss", loss)
     return output

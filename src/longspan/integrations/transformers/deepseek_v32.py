@@ -1,30 +1,23 @@
-"""DeepSeek-V3.2: half-split RoPE in the indexer, which every layer has.
+"""DeepSeek-V3.2: every layer has an indexer, whose RoPE pairs the first half of the features with the second."""
 
-The classes keep transformers' names, by which sharding policies find them.
-"""
-
-import functools
-from typing import Any
-
-from torch import Tensor
+from torch import nn
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as stock
 
-from longspan.integrations.transformers import dsa
-from longspan.integrations.transformers.dsa_attention import attend
-from longspan.integrations.transformers.dsa_loss import LossLayer
+from longspan.integrations.transformers.dsa import patch_sparse_layers
+from longspan.integrations.transformers.dsa_attention import SparseAttention
+from longspan.integrations.transformers.dsa_loss import SparseDecoderLayer
+from longspan.integrations.transformers.families import Options
 
 
-class DeepseekV32Attention(stock.DeepseekV32Attention):
+class DeepseekV32Attention(SparseAttention, stock.DeepseekV32Attention):
     rope = staticmethod(stock.apply_rotary_pos_emb_interleave)
     index_rope = staticmethod(stock.apply_rotary_pos_emb)
     squeeze_padding = staticmethod(stock.prepare_indexer_keys)
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        return attend(self, *args, **kwargs)[0], None
 
-
-class DeepseekV32DecoderLayer(LossLayer, stock.DeepseekV32DecoderLayer):
+class DeepseekV32DecoderLayer(SparseDecoderLayer, stock.DeepseekV32DecoderLayer):
     pass
 
 
-install = functools.partial(dsa.install, DeepseekV32Attention, DeepseekV32DecoderLayer)
+def patch_layers(model: nn.Module, options: Options) -> None:
+    patch_sparse_layers(model, options, DeepseekV32Attention, DeepseekV32DecoderLayer)

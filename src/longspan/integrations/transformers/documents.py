@@ -1,4 +1,7 @@
-"""Finding the packed documents of a call, by its offsets, its positions or a mask that numbers them."""
+"""Finding the documents that are packed into a call's rows.
+
+A call can mark them with `cu_seq_lens_q`, with `position_ids` that start again, or with a mask such as 1 1 2 2 2 0.
+"""
 
 from typing import Any
 
@@ -11,13 +14,14 @@ from longspan.core.torch_private import assert_on_device
 from longspan.integrations.transformers.inputs import cache_of, can_read, tokens_of
 
 NO_CACHE = "packed documents cannot continue a cache or go into a static one"
-_PACKED = "longspan_packed"  # on a cache: which of its first call's offsets lie inside a row
+_PACKED = "longspan_packed"  # an attribute that we put on a cache: whether each document began in the middle of a row
 
 
 def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | None:
     """Where documents begin and end among the `batch * length` tokens. None if each row is one.
 
-    With `split_at_jumps`, stock begins a document wherever a position is not the previous one plus 1.
+    With `split_at_jumps`, a document begins wherever a position is not the previous one plus 1, as it does in stock
+    models on such a call.
     """
     tokens, mask, cache = tokens_of(given), given.get("attention_mask"), cache_of(given)
     (batch, length), device = tokens.shape[:2], tokens.device
@@ -28,7 +32,7 @@ def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | No
         check_offsets("cu_seq_lens_q", offsets, device)
         starts = ordered_bounds(offsets, batch * length, "cu_seq_lens_q", device)
     elif device.type == "meta" or not isinstance(mask, Tensor | None):
-        return None  # the second is a mask that `generate` has prepared
+        return None  # no values to read: meta tensors, or a mask that `generate` has already turned into a layout
     else:
         begins, positions = [], given.get("position_ids")
         real = None if mask is None else mask.to(device, torch.bool)
@@ -37,11 +41,13 @@ def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | No
             begins.append(positions.diff() != 1 if split_at_jumps else _restarts(positions, real, cache))
         if mask is not None and real is not None and mask.dtype != torch.bool:
             numbers = mask.to(device)
-            renumbered = _compared(numbers, real, torch.ne)
+            renumbered = _against_previous(numbers, real, torch.ne)
             if continued or (not begins and not can_read(mask)):
                 check_none(renumbered, NO_CACHE if continued else "in a graph, a mask must hold only 0 and 1")
             else:
-                check_none(_compared(numbers, real, torch.lt), "a mask must number packed documents in rising order")
+                check_none(
+                    _against_previous(numbers, real, torch.lt), "a mask must number packed documents in rising order"
+                )
                 begins.append(renumbered)
         if not begins:
             return None
@@ -56,44 +62,46 @@ def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | No
 
 
 def mark_cache(cache: Any, documents: Tensor | None, length: int) -> None:
-    """Note a call's documents on the cache that it has filled, which keeps no offsets."""
+    """Record on a cache whether it now holds packed documents, so that continuing it can be refused."""
     if documents is not None:
         setattr(cache, _PACKED, documents % length != 0)
-    elif getattr(cache, _PACKED, None) is not None:  # it was emptied, or its offsets were whole rows
+    elif getattr(cache, _PACKED, None) is not None:  # an old mark: the cache was emptied, or held only whole rows
         setattr(cache, _PACKED, None)
 
 
 def check_unnumbered(mask: object) -> None:
-    """For a mask that goes with a static cache."""
+    """Refuse a mask that numbers documents."""
     if isinstance(mask, Tensor) and mask.dim() == 2 and mask.dtype != torch.bool:
-        check_none(_compared(mask, mask.bool(), torch.ne), NO_CACHE)
+        check_none(_against_previous(mask, mask.bool(), torch.ne), NO_CACHE)
 
 
 def check_none(faults: Tensor, message: str) -> None:
+    """Raise if any of `faults` is true. In a compiled or captured graph, the device does the check."""
     if not can_read(faults):
         assert_on_device(~faults.any(), message)
     elif faults.any():
         raise ValueError(message)
 
 
-def _compared(values: Tensor, real: Tensor, compare: Any) -> Tensor:
-    """`[batch, length - 1]`: each real token against the real token before it. False where there is none."""
+def _against_previous(values: Tensor, real: Tensor, compare: Any) -> Tensor:
+    """`compare(a real token's value, the previous real token's)`, as `[batch, length - 1]`. False without both."""
     places = torch.arange(values.shape[1], device=values.device)
     previous = torch.where(real, places, -1).cummax(1).values[:, :-1]
     return real[:, 1:] & (previous >= 0) & compare(values[:, 1:], values.gather(1, previous.clamp(min=0)))
 
 
 def _restarts(positions: Tensor, real: Tensor | None, cache: Any) -> Tensor:
-    """Stock would ignore these positions, so they mark documents only in a row that looks packed.
+    """Where documents begin, as `[batch, length - 1]`, on a call in which stock models would look for none.
 
-    In such a row positions rise, and where they do not, they go back to the row's lowest.
+    Unusual positions must then give stock's result, so only a row that looks packed is split. In such a row
+    positions rise, and where they do not, they go back to the row's lowest.
     """
     if real is None:
         real = torch.ones_like(positions, dtype=torch.bool)
-    else:  # a static cache's mask may go on
+    else:  # keep the new tokens' part of the mask, which also covers the cache
         slots = torch.arange(positions.shape[1], device=positions.device)
         real = real[:, (slots if cache is None else slots + cache.get_seq_length()).clamp(max=real.shape[1] - 1)]
-    falls, rises = _compared(positions, real, torch.le), _compared(positions, real, torch.gt)
+    falls, rises = _against_previous(positions, real, torch.le), _against_previous(positions, real, torch.gt)
     lowest = positions.where(real, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
     elsewhere = falls & (positions[:, 1:] != lowest)
     return falls & rises.any(1, keepdim=True) & ~elsewhere.any(1, keepdim=True)

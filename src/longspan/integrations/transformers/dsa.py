@@ -1,21 +1,25 @@
-"""What patching GLM and DeepSeek-V3.2 have in common."""
+"""Patching a model with DeepSeek Sparse Attention (DSA), given its family's two layer classes."""
 
 from typing import Any
 
 from longspan.integrations.transformers import dsa_layout
+from longspan.integrations.transformers.dsa_attention import SparseAttention
+from longspan.integrations.transformers.dsa_loss import SparseDecoderLayer
+from longspan.integrations.transformers.families import Options
 from longspan.integrations.transformers.surgery import replace_classes, run_first
 
 
-def install(
-    attention: type[Any], layer: type[Any], model: Any, loss_weight: float, query_chunk_size: int | None
+def patch_sparse_layers(
+    model: Any, options: Options, attention: type[SparseAttention], decoder_layer: type[SparseDecoderLayer]
 ) -> None:
-    replace_classes(model, attention, layer)
+    """The two classes must keep transformers' names, since sharding policies find layers by class name."""
+    replace_classes(model, attention, decoder_layer)
     for module in model.modules():
         if isinstance(module, attention):
-            module.query_chunk_size = query_chunk_size
-    run_first(model.base_model, dsa_layout.read_call)
-    model.base_model.indexer_loss_weight, model.base_model.trainer_step = loss_weight, None
-    if loss_weight:
-        from longspan.integrations.transformers.trainer import follow_trainers
+            module.query_chunk_size = options.query_chunk_size
+    run_first(model.base_model, dsa_layout.replace_mask)
+    model.base_model.indexer_loss_weight, model.base_model.trainer_step = options.indexer_loss_weight, None
+    if options.indexer_loss_weight:
+        from longspan.integrations.transformers.trainer import follow_trainers  # importing Trainer takes seconds
 
         follow_trainers()

@@ -1,4 +1,8 @@
-"""Weighing each layer's indexer loss, and carrying it to whichever backward pass follows."""
+"""Weighing each layer's indexer loss, and making sure that a backward pass trains on it.
+
+With `labels`, the model adds it to its own loss. But many trainers compute a loss of their own from the logits or
+the hidden states, and know nothing of ours. For them, `_Carry` ties it to the layer's output.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +17,10 @@ _ADVICE = "pass labels and use the output's loss, or add indexer_loss_weight * o
 
 
 class Losses:
-    """One call's indexer losses. A `device_map` or FSDP would hand a module its own copy of a container."""
+    """Collects one call's indexer losses from the layers.
+
+    It is a plain class because a `device_map` or FSDP gives each layer its own copy of a dict or a dataclass.
+    """
 
     shares: Tensor  # [tokens]: each one's weight in the loss
 
@@ -33,15 +40,19 @@ class Losses:
 class Step:
     """What a Trainer knows of the micro-batch that it is running."""
 
-    counted: Tensor | None
+    counted: Tensor | None  # as in `Losses`
     items: Tensor | float | None
-    share: float  # the factor that it gives a loss, for accumulation and for its ranks
-    loss_scale: float | None  # its gradient scaler's
-    calls: list[Losses] = field(default_factory=list)
+    share: float  # what it multiplies a loss by, to allow for gradient accumulation and for the number of processes
+    loss_scale: float | None  # that of its float16 gradient scaler, if it has one
+    calls: list[Losses] = field(default_factory=list)  # the model's calls so far, for the log
 
 
-def prepare(base: Any, losses: Losses | None, starts: Tensor, real: Tensor, items: Any) -> Losses | None:
-    """The call's `Losses`, if it has any. `starts` and `real` are `[batch, length]`: each token's range."""
+def losses_for_call(base: Any, losses: Losses | None, starts: Tensor, real: Tensor, items: Any) -> Losses | None:
+    """The `Losses` for the layers to fill, or None if this call needs none.
+
+    `starts` and `real` are `[batch, length]`: the id at which each token's document starts, and which tokens are not
+    padding. `items` is the call's `num_items_in_batch`.
+    """
     training = base.training and torch.is_grad_enabled()
     if not base.indexer_loss_weight or not (training or (losses is not None and losses.counted is not None)):
         return None
@@ -60,7 +71,7 @@ def prepare(base: Any, losses: Losses | None, starts: Tensor, real: Tensor, item
 
 def _check_trainable(base: Any) -> None:
     trained = [name for name, parameter in base.named_parameters() if parameter.requires_grad]
-    may_be_a_teacher = not trained and base.trainer_step is None
+    may_be_a_teacher = not trained and base.trainer_step is None  # a wholly frozen model, which no Trainer trains
     if not may_be_a_teacher and not any(".indexer." in name for name in trained):
         raise ValueError(
             "indexer_loss_weight is positive, but every indexer is frozen. Unfreeze them, give their wq_b, wk and "
@@ -69,15 +80,20 @@ def _check_trainable(base: Any) -> None:
 
 
 def _shares(losses: Losses, starts: Tensor, real: Tensor) -> Tensor:
-    """A document's mean loss weighs what its language loss weighs. So no cut into micro-batches changes the sum."""
+    """Each token's weight in the indexer loss.
+
+    A document's real tokens share equally the weight that the document has in the language loss. The sum over a step
+    is then the same however the step is cut into micro-batches.
+    """
 
     def in_document(flags: Tensor) -> Tensor:
+        """For each token, how many of its document's real tokens have the flag."""
         first = starts.flatten() - starts[:, :1].expand_as(starts).flatten()  # within its row
         place = first.clamp(0, real.shape[1] - 1).view_as(real).long()
         return torch.zeros_like(place).scatter_add(1, place, (flags & real).long()).gather(1, place)
 
     if losses.counted is None and losses.step is None:
-        return real / _count(losses.items, real)
+        return real / _divisor(losses.items, real)
     mean = real / in_document(real).clamp(min=1)
     if losses.counted is None:  # trainers that count no tokens weigh sequences alike
         return mean / mean.sum().clamp(min=1)
@@ -85,16 +101,19 @@ def _shares(losses: Losses, starts: Tensor, real: Tensor) -> Tensor:
     if counted.dim() != 2 or counted.shape[0] != real.shape[0]:
         raise ValueError(f"the indexer loss needs labels of shape {list(real.shape)}, got {list(counted.shape)}")
     counted = pad(counted, (real.shape[1] - counted.shape[1], 0))  # an adapter may put tokens of its own in front
-    return mean * in_document(counted) / _count(losses.items, counted)
+    return mean * in_document(counted) / _divisor(losses.items, counted)
 
 
-def _count(items: Tensor | float | None, flags: Tensor) -> Tensor:
+def _divisor(items: Tensor | float | None, flags: Tensor) -> Tensor:
     count = flags.sum() if items is None else torch.as_tensor(items, device=flags.device).reshape(())
     return count.where(count > 0, 1)
 
 
 class _Carry(torch.autograd.Function):
-    """Ties a layer's loss to its output. If a backward pass reaches the output but not the loss, it adds the loss."""
+    """Passes a layer's output and loss on unchanged.
+
+    If a backward pass reaches the output but not the loss, this supplies the gradient that the loss would have had.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, loss: Tensor, losses: Losses, indexer: nn.Module) -> tuple[Tensor, Tensor]:
@@ -120,7 +139,10 @@ class _Carry(torch.autograd.Function):
 
 
 class _RequireLoss(torch.autograd.Function):
-    """In a graph, a gradient that is missing arrives as zero. This refuses a backward pass that left the loss out."""
+    """Stands in for `_Carry` under torch.compile, where a missing gradient arrives as zero and cannot be supplied.
+
+    It refuses a backward pass that left the loss out.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,11 +177,12 @@ class TokenLosses:
     value: Tensor
 
 
-class LossLayer(nn.Module):
-    """Mixed into a family's decoder layer.
+class SparseDecoderLayer(nn.Module):
+    """Collects the indexer loss from a stock decoder layer: `class Layer(SparseDecoderLayer, stock.Layer)`.
 
-    transformers checkpoints `forward`, so the loss leaves it as a result, and `__call__` takes it off again.
-    No state outlives a call, so one batch's recomputation cannot disturb another's.
+    transformers checkpoints `forward`, and gradients flow only through a checkpointed function's results. So
+    `forward` returns the loss as an extra result, which `__call__` removes. Nothing is stored on the module, so
+    recomputing one batch cannot disturb another.
     """
 
     def __call__(self, *args: Any, indexer_losses: Losses | None = None, **kwargs: Any) -> Any:
@@ -174,7 +197,7 @@ class LossLayer(nn.Module):
             hidden, loss = _carry_outside_the_graph(hidden, loss, indexer_losses, attention.indexer)
         else:
             hidden, loss = _RequireLoss.apply(hidden, loss)
-        indexer_losses.by_layer.setdefault(attention.layer_idx, loss)  # an outer checkpoint comes here twice
+        indexer_losses.by_layer.setdefault(attention.layer_idx, loss)  # an outer checkpoint runs this twice
         return (hidden, *others) if others else hidden
 
     def forward(self, *args: Any, with_indexer_loss: bool = False, **kwargs: Any) -> Any:
@@ -186,5 +209,5 @@ class LossLayer(nn.Module):
 
 @torch.compiler.disable(reason="the indexer loss needs labels to reach the model's own loss inside one graph")
 def _carry_outside_the_graph(*args: Any) -> tuple[Tensor, Tensor]:
-    """Inside a graph, a missing gradient would arrive as zero."""
+    """`_Carry` must run eagerly to see that a gradient is missing."""
     return _Carry.apply(*args)

@@ -1,9 +1,12 @@
-"""The model families that `patch` takes. The tests draw their models from this table too."""
+"""The model families that `patch` takes, by `config.model_type`.
+
+The tests build their models from this table, so a new entry is compared with the stock model straight away.
+"""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +17,14 @@ def installed_release() -> tuple[int, ...]:
     import transformers
 
     return tuple(map(int, re.findall(r"\d+", transformers.__version__)[:3]))
+
+
+class Options(NamedTuple):
+    """`patch`'s keywords, checked."""
+
+    indexer_loss_weight: float = 0.0
+    query_chunk_size: int | None = None
+    fused_loss: bool = False
 
 
 def _unchanged(config: Any, logits: Tensor) -> Tensor:
@@ -27,13 +38,21 @@ def _capped(config: Any, logits: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Family:
-    tiny: Mapping[str, Any] = field(default_factory=dict)  # settings, over `TINY`, that use what is special to it
-    module: str = "llama"  # the file whose `install` patches it
+    """What longspan must know about one family. The defaults describe Llama."""
+
+    # Config settings, on top of `TINY`, for a tiny model that uses all that is special to the family.
+    tiny: Mapping[str, Any] = field(default_factory=dict)
+    module: str = ".dense"  # the module whose `patch_layers(model, options)` changes the model's layers
     sparse: bool = False  # whether it has indexers
-    oldest: tuple[int, int] = (5, 16)  # release of transformers
-    splits_at_jumps_from: tuple[int, ...] = (5, 16)  # the release from which stock reads documents from positions
-    pipelines: bool = True  # whether stock can run it in pipeline stages
-    final_logits: Callable[[Any, Tensor], Tensor] = _unchanged  # what the model does after its head
+    oldest: tuple[int, int] = (5, 16)  # the first release of transformers that its tests pass on
+    # From this release on, a dense stock model begins a new document wherever `position_ids` jump.
+    splits_at_jumps_from: tuple[int, ...] = (5, 16)
+    pipelines: bool = True  # whether transformers can run it in pipeline stages
+    final_logits: Callable[[Any, Tensor], Tensor] = _unchanged  # `(config, logits)`: what follows the model's head
+
+    @property
+    def has_own_code(self) -> bool:
+        return self.module != Family.module
 
 
 TINY = {
@@ -56,20 +75,20 @@ _FINAL_CAP = {"final_logit_softcapping": 2.0}
 FAMILIES = {
     "glm_moe_dsa": Family(
         _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
-        "glm_moe_dsa",
+        module=".glm_moe_dsa",
         sparse=True,
         pipelines=False,
         oldest=(5, 26),
     ),
     "deepseek_v32": Family(
         _SPARSE | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
-        "deepseek_v32",
+        module=".deepseek_v32",
         sparse=True,
         oldest=(5, 26),
     ),
     "gpt_oss": Family(
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
-        "gpt_oss",
+        module=".gpt_oss",
         splits_at_jumps_from=(5, 27, 1),
     ),
     "llama": Family(),

@@ -18,13 +18,15 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from longspan.integrations.transformers.families import FAMILIES
 from longspan.integrations.transformers.inputs import has_lora_variant, next_tokens, uses_float16
 
-CHUNK_TOKENS = 4096  # each chunk adds once to the head's whole gradient, which fewer tokens would not repay
+CHUNK_TOKENS = 4096  # smaller chunks are slower, since each one adds to the whole of the head's gradient
 LEAST_CHUNKS = 8  # so that a short batch never holds all of its logits either
 
 Chunks = list[tuple[Tensor, Tensor]]  # hidden states and their targets
 
 
-def call(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def forward_without_logits(
+    model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Run the stock forward, with a head that returns the summed loss in place of the logits.
 
     The head is thus called once and in its usual place, as the hooks of FSDP and DeepSpeed need.
@@ -38,7 +40,7 @@ def call(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs:
     project, replaced = head.forward, "forward" in vars(head)
     finish = functools.partial(FAMILIES[model.config.model_type].final_logits, model.config)
 
-    def summed_loss(hidden: Tensor, **options: Any) -> Tensor:
+    def head_returning_loss(hidden: Tensor, **options: Any) -> Tensor:
         if targets.numel() != hidden.shape[:-1].numel():
             raise ValueError(f"labels must have shape {list(hidden.shape[:-1])}, got {list(targets.shape)}")
         own = targets.to(hidden.device).reshape(hidden.shape[:-1])
@@ -46,11 +48,11 @@ def call(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs:
         sums.append(_summed_loss(lambda x: finish(project(x, **options)), hidden, own, ignored, trained))
         return sums[0].reshape(1, 1, 1)
 
-    head.forward = summed_loss
+    head.forward = head_returning_loss
     try:
         output = forward(*args, **kwargs | {"labels": None})
     finally:
-        if replaced or torch.compiler.is_compiling():  # a graph cannot delete it
+        if replaced or torch.compiler.is_compiling():  # torch.compile cannot trace the `del`
             head.forward = project
         else:
             del head.forward
@@ -66,7 +68,7 @@ def call(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs:
     return dataclasses.replace(output, loss=loss, logits=None)
 
 
-def _chunks(hidden: Tensor, targets: Tensor) -> Chunks:
+def _cut_rows(hidden: Tensor, targets: Tensor) -> Chunks:
     """Cut along the length, so that an adapter chosen by row still finds its rows."""
     length, rows = targets.shape[-1], targets.shape[:-1].numel()
     size = max(min(CHUNK_TOKENS // rows, -(-length // LEAST_CHUNKS)), 1)
@@ -80,18 +82,19 @@ def _summed_loss(
     if needs_gradients and not torch.compiler.is_compiling() and not uses_float16(hidden):
         return _EarlyGradients.apply(logits_of, targets, ignored, hidden, *trained)
 
-    # A graph cannot hold an inner backward pass, and float16's gradients must wait for the loss scale.
+    # Otherwise the backward pass makes each chunk's logits again. torch.compile cannot trace gradients taken inside
+    # a forward pass, and in float16 they would underflow without the loss scale, which is not known yet.
     def chunk_loss(part: Tensor, own: Tensor) -> Tensor:
         logits = logits_of(part).flatten(0, -2).float()
         return cross_entropy(logits, own.flatten().to(logits.device), ignore_index=ignored, reduction="sum")
 
     return torch.stack(
-        [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in _chunks(hidden, targets)]
+        [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in _cut_rows(hidden, targets)]
     ).sum()
 
 
 class _EarlyGradients(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits are there, which saves making them again."""
+    """Takes each chunk's gradients in the forward pass, while it has the logits. The backward only scales them."""
 
     @staticmethod
     def forward(
@@ -99,7 +102,7 @@ class _EarlyGradients(torch.autograd.Function):
     ) -> Tensor:
         losses, grad_parts = [], []
         sums: list[Tensor | None] = [None] * len(trained)  # in float32; None for an adapter that is not in use
-        for part, own in _chunks(hidden.detach(), targets):
+        for part, own in _cut_rows(hidden.detach(), targets):
             with torch.enable_grad():
                 logits = logits_of(part := part.detach().requires_grad_())
             losses.append((result := _loss_and_gradient(logits.detach(), own.to(logits.device), ignored))[0])

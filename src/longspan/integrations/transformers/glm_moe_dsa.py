@@ -1,30 +1,23 @@
-"""GLM-5.2: interleaved RoPE in the indexer, and layers that reuse an earlier layer's ids.
+"""GLM-5.2: the indexer's RoPE is interleaved, and a layer without an indexer reuses an earlier layer's chosen keys."""
 
-The classes keep transformers' names, by which sharding policies find them.
-"""
-
-import functools
-from typing import Any
-
-from torch import Tensor
+from torch import nn
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as stock
 
-from longspan.integrations.transformers import dsa
-from longspan.integrations.transformers.dsa_attention import attend
-from longspan.integrations.transformers.dsa_loss import LossLayer
+from longspan.integrations.transformers.dsa import patch_sparse_layers
+from longspan.integrations.transformers.dsa_attention import SparseAttention
+from longspan.integrations.transformers.dsa_loss import SparseDecoderLayer
+from longspan.integrations.transformers.families import Options
 
 
-class GlmMoeDsaAttention(stock.GlmMoeDsaAttention):
+class GlmMoeDsaAttention(SparseAttention, stock.GlmMoeDsaAttention):
     rope = index_rope = staticmethod(stock.apply_rotary_pos_emb_interleave)
     squeeze_padding = staticmethod(stock.prepare_indexer_keys)
-
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None, Tensor]:
-        out, ids = attend(self, *args, **kwargs)
-        return out, None, ids
+    returns_ids = True
 
 
-class GlmMoeDsaDecoderLayer(LossLayer, stock.GlmMoeDsaDecoderLayer):
+class GlmMoeDsaDecoderLayer(SparseDecoderLayer, stock.GlmMoeDsaDecoderLayer):
     pass
 
 
-install = functools.partial(dsa.install, GlmMoeDsaAttention, GlmMoeDsaDecoderLayer)
+def patch_layers(model: nn.Module, options: Options) -> None:
+    patch_sparse_layers(model, options, GlmMoeDsaAttention, GlmMoeDsaDecoderLayer)

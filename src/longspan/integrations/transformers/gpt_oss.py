@@ -1,9 +1,10 @@
-"""GPT-OSS: Llama-style attention, which carries its sinks and window, and SwiGLU7 in the experts."""
+"""GPT-OSS: dense attention with sinks and windows, and `swiglu7` in the experts."""
 
 from torch import Tensor, nn
 from transformers.models.gpt_oss import modeling_gpt_oss as stock
 
-from longspan.integrations.transformers import llama
+from longspan.integrations.transformers import dense
+from longspan.integrations.transformers.families import Options
 from longspan.integrations.transformers.surgery import replace_classes
 from longspan.ops.swiglu.api import swiglu7
 
@@ -13,6 +14,6 @@ class GptOssExperts(stock.GptOssExperts):
         return swiglu7(gate_up, self.alpha, self.limit)
 
 
-def install(model: nn.Module) -> None:
+def patch_layers(model: nn.Module, options: Options) -> None:
     replace_classes(model, GptOssExperts)
-    llama.install(model)
+    dense.patch_layers(model, options)

@@ -1,4 +1,4 @@
-"""A base model's call, read once: its arguments, and the options that longspan cannot honour."""
+"""Reading the arguments of a model's call, and refusing those that longspan cannot honour."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +12,10 @@ POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_em
 
 
 def checked_arguments(config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All of the call's arguments, by name."""
+    """All the arguments of a base model's call, by name."""
     plans.check_no_context_parallelism()
     given = dict(zip(POSITIONAL[: len(args)], args, strict=True)) | kwargs
-    if (offsets := given.get("kwargs", {}).get("cu_seq_lens_q")) is not None:  # where a pipeline stage leaves it
+    if (offsets := given.get("kwargs", {}).get("cu_seq_lens_q")) is not None:  # a pipeline stage nests its keywords
         given["cu_seq_lens_q"] = offsets
     if given.get("output_attentions", config.output_attentions):
         raise ValueError("output_attentions is not supported: longspan never forms the queries x keys weights")
@@ -30,14 +30,14 @@ def _check_mask(mask: Tensor, tokens: Tensor, cache: Any) -> None:
     batch, length = tokens.shape[:2]
     if mask.dim() != 2:
         raise unsupported_mask(mask)
-    if cache is not None:  # a static cache keeps its length on the GPU
+    if cache is not None:  # a static cache keeps its length on the GPU, so any long enough mask passes
         length = max(length, mask.shape[1]) if cache.is_compileable else length + cache.get_seq_length()
     if mask.shape[0] != batch or mask.shape[1] != length:
         raise ValueError(f"attention_mask must have shape {[batch, length]}, got {list(mask.shape)}")
 
 
 def unsupported_mask(mask: object) -> ValueError:
-    if mask is None:  # accelerate's hooks take it away on the way to the layer
+    if mask is None:  # accelerate's context-parallel hooks remove it on the way to the layer
         return ValueError(f"a hook has removed an attention layer's mask; {plans.CONTEXT_PARALLELISM}")
     found = f"a {mask.dim()}D mask of shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
     return ValueError(
@@ -47,7 +47,7 @@ def unsupported_mask(mask: object) -> ValueError:
 
 
 def check_slots(held: int, expected: int) -> None:
-    """transformers takes the cache away from a checkpointed layer, after the mask has counted it."""
+    """A layer has fewer keys than the mask expects if it is checkpointed, since transformers then hides the cache."""
     if held != expected:
         raise ValueError("a checkpointed layer cannot read a cache; call model.eval() or pass none")
 

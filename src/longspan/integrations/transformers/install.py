@@ -1,4 +1,4 @@
-"""The steps of a patch, once its options are checked."""
+"""The steps of a patch. What differs between families comes from their entries in `families.py`."""
 
 import copy
 import importlib
@@ -7,12 +7,13 @@ from typing import Any
 import transformers
 
 from longspan.integrations.transformers import causal_lm, plans
-from longspan.integrations.transformers.families import FAMILIES
-from longspan.integrations.transformers.llama import NAME
+from longspan.integrations.transformers.dense import NAME
+from longspan.integrations.transformers.families import FAMILIES, Options
 from longspan.integrations.transformers.surgery import run_first, run_last
 
 
 def supported_type(model: Any) -> str:
+    """The model's key in `FAMILIES`. Raises for a model that `patch` does not take."""
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(
             f"model must be a transformers.PreTrainedModel (patch it before wrapping it), got {type(model).__name__}"
@@ -29,24 +30,30 @@ def supported_type(model: Any) -> str:
     return model_type
 
 
-def install(model: Any, indexer_loss_weight: float, query_chunk_size: int | None, fused_loss: bool) -> None:
-    """On an error, nothing has changed."""
-    for option, value in (("indexer_loss_weight", indexer_loss_weight), ("fused_loss", fused_loss)):
-        if value and not isinstance(model, transformers.GenerationMixin):
+def check_options_fit(model: Any, options: Options) -> None:
+    model_type = model.config.model_type
+    if not FAMILIES[model_type].sparse and (options.indexer_loss_weight or options.query_chunk_size is not None):
+        sparse = " and ".join(name for name, family in FAMILIES.items() if family.sparse)
+        raise ValueError(f"indexer_loss_weight and query_chunk_size are for {sparse}, got {model_type}")
+    for option in ("indexer_loss_weight", "fused_loss"):
+        if getattr(options, option) and not isinstance(model, transformers.GenerationMixin):
             raise ValueError(f"{option} needs a causal language model, got {type(model).__name__}")
+
+
+def patch_model(model: Any, options: Options) -> None:
+    """Only the first step can raise, and it does so before it changes the model."""
     family = FAMILIES[model.config.model_type]
-    module = importlib.import_module(f"{__package__}.{family.module}")
-    module.install(model, *(indexer_loss_weight, query_chunk_size) if family.sparse else ())
+    importlib.import_module(family.module, __package__).patch_layers(model, options)
     _name_the_attention(model)
     run_last(model.base_model, plans.count_tokens_of_other_stages)
     if not family.pipelines:
         run_first(model, plans.refuse_pipeline)
-    causal_lm.set_options(model, indexer_loss_weight, fused_loss)
+    causal_lm.set_loss_options(model, options)
     model.longspan_patched = model.base_model.longspan_patched = True
 
 
 def _name_the_attention(model: Any) -> None:
-    """Trainers build a reference model with the name that they find in the config."""
+    """The name selects our attention and mask functions. Trainers also copy it into the reference models they build."""
     if model.config._attn_implementation != NAME:
         shared, own = model.config, copy.deepcopy(model.config)  # other models may hold the same object
         for module in model.modules():

@@ -1,7 +1,7 @@
 """Patching every model that asks for `attn_implementation="longspan"`.
 
-transformers' attention interface names a function and tells it nothing of the model, so the two methods
-after which a model can have that name are wrapped.
+A registered attention function never sees the whole model, which `patch` needs. So this wraps the two methods that
+can leave a model with that name: the last step of its constructor, and `set_attn_implementation`.
 """
 
 import functools
@@ -10,11 +10,11 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from longspan.integrations.transformers.llama import NAME
+from longspan.integrations.transformers.dense import NAME
 
 
 @functools.cache  # once a process
-def register(patch: Callable[[Any], Any]) -> None:
+def patch_on_load(patch: Callable[[Any], Any]) -> None:
     def then_patch(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)
         def wrapped(model: Any, *args: Any, **kwargs: Any) -> None:

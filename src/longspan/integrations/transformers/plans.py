@@ -12,7 +12,7 @@ CONTEXT_PARALLELISM = (
 
 
 def check_no_context_parallelism() -> None:
-    """`context_parallel` puts a function of its own in the place of SDPA."""
+    """torch's `context_parallel` shows itself by replacing `scaled_dot_product_attention` while it is active."""
     if str(torch.nn.functional.scaled_dot_product_attention.__module__).startswith("torch.distributed"):
         raise ValueError(CONTEXT_PARALLELISM)
 
@@ -30,7 +30,7 @@ def refuse_pipeline(model: Any, args: Any, kwargs: Any) -> None:
         )
 
 
-def head_mesh(projection: nn.Module) -> Any:
+def tensor_parallel_mesh(projection: nn.Module) -> Any:
     """The ranks among which tensor parallelism has divided a projection's heads."""
     for parameter in projection.parameters():
         if (mesh := getattr(parameter, "device_mesh", None)) is not None:
@@ -39,16 +39,17 @@ def head_mesh(projection: nn.Module) -> Any:
 
 
 def with_summed_gradient(x: Tensor, mesh: Any) -> Tensor:
-    """`x`, which every rank holds, for a use by each rank's own heads."""
+    """`x` unchanged. In the backward pass its gradient is summed over `mesh`, whose ranks each have some heads."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
 
 
 def count_tokens_of_other_stages(base: Any, args: Any, output: Any) -> None:
-    """A pipeline stage has identities for the other stages' layers, but masks take their sizes from a cache's first.
+    """A hook that keeps a cache's length right under pipeline parallelism.
 
-    So those layers of the cache get one number for each token.
+    A stage fills only its own layers of the cache, but transformers sizes masks by the cache's first layer. So each
+    of the other stages' layers gets one placeholder number for each token.
     """
     absent = [index for index, layer in enumerate(base.layers) if isinstance(layer, nn.Identity)]
     if absent and len(output) > 1 and hasattr(cache := output[1], "get_mask_sizes"):

@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from longspan.integrations.transformers.families import FAMILIES, NEWEST_TESTED, TINY, installed_release
-from longspan.integrations.transformers.install import install
+from longspan.integrations.transformers.families import FAMILIES, NEWEST_TESTED, TINY, Options, installed_release
+from longspan.integrations.transformers.install import patch_model
 
 TOLERANCE = 1e-3  # of a tensor's largest magnitude
 
@@ -35,7 +35,10 @@ def tiny_config(model_type: str, **changes: Any) -> Any:
 
 @functools.cache
 def _verify(model_type: str, version: str) -> None:
-    """It may run while a model is being loaded, so it sets its own device and modes, and draws no shared randomness."""
+    """Raise unless a tiny patched model matches the stock one.
+
+    This may run in the middle of loading a model, so it sets its own device and modes and leaves the seed alone.
+    """
     try:
         with (
             torch.device("cpu"),
@@ -43,7 +46,7 @@ def _verify(model_type: str, version: str) -> None:
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
         ):
-            _compare(model_type)
+            _compare_with_stock(model_type)
     except Exception as error:
         tested = "{}.{}".format(*NEWEST_TESTED)
         raise RuntimeError(
@@ -52,27 +55,27 @@ def _verify(model_type: str, version: str) -> None:
         ) from error
 
 
-def _compare(model_type: str) -> None:
+def _compare_with_stock(model_type: str) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         stock = transformers.AutoModelForCausalLM.from_config(
             tiny_config(model_type), attn_implementation="eager", dtype=torch.float32
         )
-        # A loader switches initialisation off.
+        # Inside `from_pretrained`, new weights are left uninitialised.
         stock.load_state_dict(
             {name: 0.3 * torch.randn(x.shape, dtype=x.dtype) for name, x in stock.state_dict().items()}, assign=True
         )
         ids = torch.randperm(stock.config.vocab_size)[:48].view(2, 24)
     patched = copy.deepcopy(stock)
-    install(patched, 0.0, None, fused_loss=True)
-    actual = _results(patched, ids)
-    for name, expected in _results(stock, ids).items():
+    patch_model(patched, Options(fused_loss=True))
+    actual = _run_trials(patched, ids)
+    for name, expected in _run_trials(stock, ids).items():
         if not (actual[name] - expected).abs().max() <= TOLERANCE * expected.abs().max():
             raise ValueError(f"they differ in {name}")
 
 
-def _results(model: Any, ids: Tensor) -> dict[str, Tensor]:
-    """Of a padded batch with more tokens than any window or top-k: a pass, a training step, and decoding."""
+def _run_trials(model: Any, ids: Tensor) -> dict[str, Tensor]:
+    """A forward pass, a training step and `generate`, on padded rows that are longer than any window or top-k."""
     mask = torch.ones_like(ids)
     mask[1, :7] = 0
     results = {"the logits": model(ids, attention_mask=mask).logits[mask.bool()]}

@@ -9,7 +9,7 @@ from longspan.core.torch_private import forward_hooks, forward_pre_hooks
 
 
 def replace_classes(model: nn.Module, *replacements: type[nn.Module]) -> None:
-    """Give each module the replacement whose last base is its class. On an error, nothing has changed."""
+    """Each replacement's last base is a stock class, whose modules it takes over. On an error, nothing has changed."""
     changes: list[tuple[Any, type[nn.Module]]] = []
     for replacement in replacements:
         stock = replacement.__bases__[-1]
@@ -25,14 +25,14 @@ def replace_classes(model: nn.Module, *replacements: type[nn.Module]) -> None:
             else:
                 raise ValueError(f"{name} must be a plain {stock.__name__}, got {own.__name__}")
     for module, replacement in changes:
-        name = forward_name(module)
+        name = forward_name(module)  # a stock `forward` that is stored on the instance would hide the new class's
         if vars(module).get(name) == type(module).forward.__get__(module):
             vars(module)[name] = replacement.forward.__get__(module)
         module.__class__ = replacement
 
 
 def forward_name(module: nn.Module) -> str:
-    """Where a module's own forward is. A `device_map` moves it aside, and binds it to `forward` when removed."""
+    """The attribute that holds a module's real `forward`, which a `device_map` moves aside to put in its own."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 

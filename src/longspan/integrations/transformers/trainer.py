@@ -1,7 +1,8 @@
 """The indexer loss under transformers' Trainer and its subclasses, TRL's among them.
 
-A subclass may compute the language loss by itself, and tell the model nothing of the step. Callbacks are not
-told either, so two of Trainer's methods are wrapped. They change nothing for a model without the indexer loss.
+To weigh that loss, the model needs the step's labels and token count. A subclass that computes the language loss
+itself passes neither, and callbacks do not get them. So this wraps `Trainer.training_step`, and `Trainer.log` to
+report the loss. The wrappers change nothing for a model without the indexer loss.
 """
 
 import functools
@@ -24,7 +25,7 @@ def follow_trainers() -> None:
         bases = [x for x in trainer.model.modules() if "trainer_step" in vars(x) and x.indexer_loss_weight]
         if not bases:
             return stock_step(trainer, model, inputs, num_items_in_batch)
-        step = _describe(trainer, inputs, num_items_in_batch)
+        step = _step_of(trainer, inputs, num_items_in_batch)
         for base in bases:
             base.trainer_step = step
         try:
@@ -34,7 +35,7 @@ def follow_trainers() -> None:
                 base.trainer_step = None
         total, steps = vars(trainer.state).get("_indexer_loss", (torch.zeros((), device=loss.device), 0.0))
         total = total + step.share * sum(losses.total(loss.device).detach() for losses in step.calls)
-        # Each run has a new state, and only its declared fields are saved.
+        # The running sum lives on the state, which starts afresh in each run and saves only its declared fields.
         trainer.state._indexer_loss = total, steps + 1 / trainer.current_gradient_accumulation_steps
         return loss
 
@@ -48,7 +49,7 @@ def follow_trainers() -> None:
     Trainer.training_step, Trainer.log = training_step, log
 
 
-def _describe(trainer: Any, inputs: Any, items: Any) -> Step:
+def _step_of(trainer: Any, inputs: Any, items: Any) -> Step:
     if trainer.args.n_gpu > 1:
         raise ValueError("the indexer loss does not work under nn.DataParallel; start the trainer with torchrun")
     scaler = trainer.accelerator.scaler

@@ -1,4 +1,8 @@
-"""Llama-style models and Gemma 2, through transformers' attention and mask interfaces."""
+"""Dense attention for Llama and its kin, which keep their own layers.
+
+transformers lets a library register an attention function and a mask function under one name. Our mask function
+returns a small `DenseLayout`, which transformers then hands to our attention function in every layer.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +15,7 @@ from transformers.masking_utils import create_masks_for_generate
 from longspan.core.torch_private import assert_on_device
 from longspan.integrations.transformers import inputs
 from longspan.integrations.transformers.documents import check_unnumbered, document_offsets, mark_cache
-from longspan.integrations.transformers.families import FAMILIES, installed_release
+from longspan.integrations.transformers.families import FAMILIES, Options, installed_release
 from longspan.integrations.transformers.surgery import run_first, run_last
 from longspan.ops.attention.api import attention, plan_ranges, range_attention
 
@@ -34,33 +38,34 @@ class Packing(NamedTuple):
         return Packing(torch.empty_like(slots).scatter(0, places, slots), places, counts)
 
 
-class Layout(NamedTuple):
+class DenseLayout(NamedTuple):
     """Stands where transformers would put a queries x keys mask."""
 
     window: tuple[int, int] | None
     slots: int  # in each row of the keys
     rows: Tensor  # [batch + 1] offsets of the batch's rows among the queries
-    key_spans: Tensor | None = None  # the part of each row's cache in use, where that has no gaps
-    queries: Packing | None = None  # otherwise, with padding
+    key_spans: Tensor | None = None  # [batch, 2]: the slots that each row uses, if they are consecutive
+    queries: Packing | None = None  # otherwise, how to move the padding out of the way
     keys: Packing | None = None
-    gaps: tuple[Tensor, Tensor] | None = None  # the queries whose window has padding inside, and its first slot
+    gaps: tuple[Tensor, Tensor] | None = None  # queries with padding inside their window; each window's first slot
 
     @property
     def ndim(self) -> int:
-        """transformers asks when `generate` hands the layout back to the model as its mask."""
+        """`generate` may pass a layout back in as the mask. With 4 axes, transformers takes it for a finished one."""
         return 4
 
 
-def make_layout(
+def layout_from_mask(
     batch_size: int, q_length: int, kv_length: int, q_offset: int | Tensor, kv_offset: int, device: torch.device,
-    attention_mask: Tensor | Layout | None = None, local_size: int | None = None, use_vmap: bool = False, **_: Any,
-) -> Layout:  # fmt: skip
-    if isinstance(attention_mask, Layout):
+    attention_mask: Tensor | DenseLayout | None = None, local_size: int | None = None, use_vmap: bool = False, **_: Any,
+) -> DenseLayout:  # fmt: skip
+    """The mask function. transformers chooses these argument names; `local_size` is a sliding window's length."""
+    if isinstance(attention_mask, DenseLayout):
         return attention_mask
     if use_vmap:
         raise ValueError("custom mask functions and bidirectional attention are not supported")
     window = None if local_size is None else (local_size - 1, 0)
-    layout = Layout(window, kv_length, torch.arange(batch_size + 1, device=device) * q_length)
+    layout = DenseLayout(window, kv_length, torch.arange(batch_size + 1, device=device) * q_length)
     if attention_mask is None and kv_length == q_length:
         return layout
 
@@ -77,22 +82,21 @@ def make_layout(
         kv_length > q_length and inputs.can_read(real) and torch.equal(real, written & (slots >= starts))
     ):
         return layout._replace(key_spans=torch.cat([starts, stops], 1))
-    queries = real.gather(1, slots[:, :q_length] + (end - q_length))
+    own_slots = slots[:, :q_length] + (end - q_length)
+    queries = real.gather(1, own_slots)
     layout = layout._replace(queries=Packing.of(queries), keys=Packing.of(real))
-    return (
-        layout
-        if local_size is None
-        else _with_gaps(layout, queries, slots[:, :q_length] + (end - q_length), local_size)
-    )
+    return layout if local_size is None else _with_gaps(layout, queries, own_slots, local_size)
 
 
-def _with_gaps(layout: Layout, real_queries: Tensor, own_slots: Tensor, size: int) -> Layout:
-    """A window spans slots, padding included. Once that is cut out, `size` tokens would reach too far back."""
+def _with_gaps(layout: DenseLayout, real_queries: Tensor, own_slots: Tensor, size: int) -> DenseLayout:
+    """Find the queries that have padding inside their sliding window.
+
+    A stock window spans `size` slots, padding included. With the padding cut out, `size` tokens would reach too far
+    back for these queries, so `_across_gaps` computes them separately.
+    """
     assert layout.keys is not None
-    counts, row_starts = (
-        layout.keys.counts,
-        torch.arange(len(own_slots), device=own_slots.device)[:, None] * layout.slots,
-    )
+    counts = layout.keys.counts
+    row_starts = torch.arange(len(own_slots), device=own_slots.device)[:, None] * layout.slots
     first = row_starts + (own_slots - size + 1).clamp(min=0)
     short = counts[row_starts + own_slots + 1] - counts[first] < size
     affected = (real_queries & short & (counts[first] > counts[row_starts])).flatten()
@@ -103,15 +107,15 @@ def _with_gaps(layout: Layout, real_queries: Tensor, own_slots: Tensor, size: in
     return layout._replace(gaps=(rows, first.flatten()[rows])) if len(rows) else layout
 
 
-def attend(
+def dense_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object,
     scaling: float | None = None, dropout: float = 0.0, softcap: float | None = None, s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`, as transformers has them."""
+    """The attention function. It takes `[batch, heads, tokens, dim]` and returns `[batch, tokens, heads, dim]`."""
     if "documents" not in kwargs:
         raise ValueError("longspan's attention runs only inside a call of a patched model; call longspan.patch on it")
-    if not isinstance(layout := attention_mask, Layout):
+    if not isinstance(layout := attention_mask, DenseLayout):
         raise inputs.unsupported_mask(attention_mask)
     if not module.is_causal:
         raise ValueError("bidirectional attention is not supported: a patched model's attention is causal")
@@ -140,7 +144,7 @@ def attend(
 
 
 def _across_gaps(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, offsets: Tensor, key_offsets: Tensor, options: dict[str, Any]
+    q: Tensor, k: Tensor, v: Tensor, layout: DenseLayout, offsets: Tensor, key_offsets: Tensor, options: dict[str, Any]
 ) -> Tensor:
     """The output of `layout.gaps`' queries, each on its own range of the real keys."""
     assert layout.gaps is not None and layout.queries is not None and layout.keys is not None
@@ -153,31 +157,33 @@ def _across_gaps(
     return range_attention(q[rows], k, v, plan, **{name: x for name, x in options.items() if name != "window"})
 
 
-def _read_call(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _pass_documents(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A hook on the base model. It finds the call's packed documents once, for every layer."""
     given = inputs.checked_arguments(base.config, args, kwargs)
     makes_cache = base.config.use_cache if given.get("use_cache") is None else given["use_cache"]
     makes_cache = makes_cache and not (base.gradient_checkpointing and base.training and torch.is_grad_enabled())
+    # Stock models look for documents in the positions only if there is neither a mask nor a cache.
     bare = given.get("attention_mask") is None and inputs.cache_of(given) is None and not makes_cache
     split_at_jumps = bare and _RELEASE >= FAMILIES[base.config.model_type].splits_at_jumps_from
     return args, kwargs | {"documents": document_offsets(given, split_at_jumps)}
 
 
-def _mark_cache(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+def _mark_output_cache(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     if (cache := inputs.cache_in(output)) is not None:
         mark_cache(cache, kwargs["documents"], output[0].shape[1])
 
 
 def _masks_for_generate(**arguments: Any) -> Any:
-    """With a static cache, `generate` makes the layouts itself, from a mask that has lost its numbers."""
+    """With a static cache, `generate` makes the layouts before the model is called, so the mask is checked here."""
     check_unnumbered(arguments.get("attention_mask"))
     return create_masks_for_generate(**arguments)
 
 
-def install(model: Any) -> None:
-    run_first(model.base_model, _read_call)
-    run_last(model.base_model, _mark_cache, with_kwargs=True)
+def patch_layers(model: Any, options: Options) -> None:
+    run_first(model.base_model, _pass_documents)
+    run_last(model.base_model, _mark_output_cache, with_kwargs=True)
     model.create_masks_for_generate = _masks_for_generate
 
 
-AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, make_layout)
+AttentionInterface.register(NAME, dense_attention)
+AttentionMaskInterface.register(NAME, layout_from_mask)
