@@ -29,8 +29,16 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
+def is_available(family):
+    return installed_release() >= FAMILIES[family].oldest
+
+
+def needs(family):
+    return pytest.mark.skipif(not is_available(family), reason=f"this transformers is too old for {family}")
+
+
 def stock_model(family, device="cpu", head=transformers.AutoModelForCausalLM, **changes):
-    if installed_release() < FAMILIES[family].oldest:
+    if not is_available(family):
         pytest.skip(f"this transformers is too old for {family}")
     return head.from_config(tiny_config(family, **changes), attn_implementation="eager").to(device)
 

@@ -37,14 +37,14 @@ class Case(NamedTuple):
     blocks: bool = False  # whether a DSA model takes the path of long inputs
 
 
-def from_folder(folder, attention, **options):
+def _load(folder, attention, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention, **options)
 
 
 def load(case):
     longspan.register()
     attention = "longspan" if case.patched == "before" else "eager"
-    model = from_folder(case.family, attention, distributed_config=DistributedConfig(**PLANS[case.plan]))
+    model = _load(case.family, attention, distributed_config=DistributedConfig(**PLANS[case.plan]))
     if case.patched == "after" or case.fused_loss or case.indexer_loss_weight:
         longspan.patch(model, fused_loss=case.fused_loss, indexer_loss_weight=case.indexer_loss_weight)
     if case.reentrant is not None:
@@ -60,9 +60,9 @@ def _batch():
     return ids, mask
 
 
-def _own_rows(model):
+def _own_rows(model, plan):
     """Each rank of FSDP has rows of its own."""
-    if (model._fsdp_size or 1) == 1:
+    if "fsdp_size" not in PLANS[plan]:
         return slice(None)
     first = 2 * model._device_mesh["fsdp"].get_local_rank()
     return slice(first, first + 2)
@@ -95,11 +95,7 @@ def training(model, rows):
     if shards > 1:
         dist.all_reduce(loss)
         loss /= dist.get_world_size()
-    return {"loss": loss} | gathered(gradients(model))
-
-
-def gathered(tensors):
-    return {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in tensors.items()}
+    return {"loss": loss} | {k: x.full_tensor() if isinstance(x, DTensor) else x for k, x in gradients(model).items()}
 
 
 def _generate(model, ids, **options):
@@ -126,7 +122,7 @@ def static_generation(model, rows):
 @functools.cache
 def _alone(folder, indexer_loss_weight):
     """Stock has no indexer loss. test_indexer_loss.py checks the one-process one."""
-    model = from_folder(folder, "eager")
+    model = _load(folder, "eager")
     return longspan.patch(model, indexer_loss_weight=indexer_loss_weight) if indexer_loss_weight else model
 
 
@@ -137,7 +133,7 @@ def _expected(folder, indexer_loss_weight, task, start, stop):
 
 def check(case, *tasks):
     model = load(case)
-    rows = _own_rows(model)
+    rows = _own_rows(model, case.plan)
     for task in tasks:
         whole = slice(None) if task is training else rows
         try:
@@ -151,8 +147,7 @@ def check(case, *tasks):
 
 def run_checks(folder, checks):
     rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks)
     os.chdir(folder)
     # Every load would make new process groups, whose threads are never freed and soon swamp the machine.
     dist.init_device_mesh = functools.cache(dist.init_device_mesh)

@@ -6,7 +6,9 @@ import torch
 from examples import train_glm
 from longspan.integrations.recipe import VARIABLE
 from longspan.ops.select import library
-from tests.integrations.transformers.models import devices
+from tests.integrations.transformers.models import devices, needs
+
+pytestmark = needs("glm_moe_dsa")
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.integrations.transformers.models import devices
+from tests.integrations.transformers.models import devices, needs
 
 pytest.importorskip("trl")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs("glm_moe_dsa")]
 
 
 @pytest.fixture

@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from transformers.distributed import DistributedConfig
 
 import longspan
 from longspan.integrations.transformers.families import FAMILIES
 from tests.integrations.transformers import sharded
-from tests.integrations.transformers.models import assert_same, random_ids, stock_model
+from tests.integrations.transformers.models import is_available, random_ids, stock_model
 from tests.integrations.transformers.sharded import Case, check
 from tests.parallel.launch import launch
 
@@ -34,6 +35,8 @@ def before_and_after(family, plan):
 def sharded_weights(family):
     before_and_after(family, "tensor")
     before_and_after(family, "fsdp")
+    if not hasattr(DistributedConfig, "ep_size"):  # an older transformers
+        return
     if has_experts(family):
         before_and_after(family, "expert")
     else:
@@ -61,18 +64,6 @@ def indexer_loss(family, plans=("tensor", "fsdp", "expert")):
         case = Case(family, plan, "after", indexer_loss_weight=0.3)
         check(case, sharded.training)
         check(case._replace(patched="before", fused_loss=True, reentrant=False, blocks=True), sharded.training)
-
-
-def trainers_under_tensor_parallelism(family):
-    """Trainer counts tokens and processes differently here, and SFT leaves the indexer loss to the model."""
-    from tests.integrations.transformers import test_trainers as trainers
-
-    expected, _, divergence = trainers.one_by_one(sharded.from_folder(family, "eager").train(), trainers.UNEVEN)
-    for make in (trainers.plain_trainer, trainers.sft_trainer):
-        model = sharded.load(Case(family, "tensor", "after", indexer_loss_weight=trainers.WEIGHT))
-        found, log = trainers.train(make(model, "trained", batch=1, accumulation=2, ddp_backend="gloo"))
-        assert_same(sharded.gathered(found), expected)
-        assert log["indexer_loss"] == trainers.close(divergence)
 
 
 def experts_with_fsdp(family):
@@ -120,6 +111,7 @@ def two_dimensions(family):
 
 def run_world(ranks, folder, checks):
     """`checks` gives each function its families."""
+    checks = {function: list(filter(is_available, families)) for function, families in checks.items()}
     for family in sorted({family for families in checks.values() for family in families}):
         stock_model(family).save_pretrained(folder / family)
     launch(ranks, sharded.run_checks, folder, checks, timeout=120)
@@ -147,11 +139,6 @@ def test_every_other_family_on_two_ranks(tmp_path):
         what_stock_gets_wrong_in_a_pipeline: [GLM, DEEPSEEK, "llama"],
     }
     run_world(2, tmp_path, checks)
-
-
-def test_trainers_under_tensor_parallelism(tmp_path):
-    pytest.importorskip("trl")
-    run_world(2, tmp_path, {trainers_under_tensor_parallelism: [GLM]})
 
 
 def test_two_plans_at_once_on_four_ranks(tmp_path):

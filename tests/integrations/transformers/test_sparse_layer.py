@@ -26,6 +26,7 @@ from tests.integrations.transformers.models import (
     TOPK,
     assert_same,
     gradients,
+    needs,
     padding_mask,
     pair,
     random_ids,
@@ -36,6 +37,8 @@ from tests.integrations.transformers.test_training import real_logits
 from tests.parallel.launch import launch
 
 POOL = 4
+
+pytestmark = needs("glm_moe_dsa")
 
 
 def add_family(monkeypatch, model_type, like, attention, stock_layer):
@@ -204,5 +207,4 @@ def a_layer_on_its_own_tokens():
 
 @pytest.mark.slow
 def test_tokens_divided_among_processes():
-    stock_model("glm_moe_dsa")  # skips on a transformers that is too old
     launch(2, a_layer_on_its_own_tokens)

@@ -97,7 +97,7 @@ class SparseAttention(nn.Module):
     def make_index(self, hidden: Tensor, query_latent: Tensor, angles: Angles) -> Index:
         indexer = self.indexer
         q = self.rotate_index(indexer.wq_b(query_latent).unflatten(2, (indexer.n_heads, -1)), angles)
-        k = self.rotate_index(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles)[:, :, 0]
+        k = self.rotate_index(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles).squeeze(2)
         weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype)).float() * indexer.n_heads**-0.5
         return Index(q, k, weights)
 
@@ -127,7 +127,7 @@ class SparseAttention(nn.Module):
     def make_latents(self, hidden: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
         """The two parts of each token's key, `[batch, length, dim]`: the one that is also its value, and RoPE's."""
         latent, rotary = self.kv_a_proj_with_mqa(hidden).split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        return self.kv_a_layernorm(latent), apply_rope(self.rope, rotary[:, :, None], angles)[:, :, 0]
+        return self.kv_a_layernorm(latent), apply_rope(self.rope, rotary[:, :, None], angles).squeeze(2)
 
     def sink_logits(self) -> Tensor | None:
         """A logit for each of this process's heads, which joins the softmax and has no value."""

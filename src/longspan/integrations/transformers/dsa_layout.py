@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.masking_utils import create_compression_mask
+from transformers import masking_utils
 
 from longspan.integrations.transformers import dsa_loss, inputs
 from longspan.integrations.transformers.documents import NO_CACHE, check_none, document_offsets
@@ -71,7 +71,8 @@ def replace_mask(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     if cache is not None:
         _check_cache(cache)
     if isinstance(mask, Tensor | None):
-        counts = create_compression_mask(base.config, tokens, None if mask is None else mask.bool(), cache)
+        real = None if mask is None else mask.bool()
+        counts = masking_utils.create_compression_mask(base.config, tokens, real, cache)
     else:  # `generate` has already turned the mask into running counts
         counts = mask.get(LAYER_TYPE) if isinstance(mask, dict) else mask
         if not isinstance(counts, Tensor) or counts.dim() != 2:
