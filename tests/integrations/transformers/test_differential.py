@@ -13,7 +13,7 @@ import transformers
 
 import longspan
 from longspan.integrations.transformers import dsa_attention
-from longspan.integrations.transformers.families import FAMILIES
+from longspan.integrations.transformers.families import FAMILIES, installed_release
 from tests.integrations.transformers import draws
 from tests.integrations.transformers.models import assert_same, gradients
 
@@ -129,6 +129,8 @@ def assert_as_close(actual, plain, exact):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_patched_model_computes_what_stock_does(seed, monkeypatch):
     case = draws.draw(seed)
+    if case.autocast and case.cache == "static" and installed_release() < (5, 26):
+        pytest.skip("this transformers' static cache raises under autocast, in stock models too")
     batch, stock = draws.batch_of(case), draws.model_of(case)
     targets = draws.targets_of(stock)
     print(case, targets)
