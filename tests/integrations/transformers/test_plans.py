@@ -10,7 +10,7 @@ import transformers
 from transformers.distributed import DistributedConfig
 
 import longspan
-from longspan.integrations.transformers.families import FAMILIES
+from longspan.integrations.transformers.families import FAMILIES, installed_release
 from tests.integrations.transformers import sharded
 from tests.integrations.transformers.models import is_available, random_ids, stock_model
 from tests.integrations.transformers.sharded import Case, check
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 
 GLM, DEEPSEEK = "glm_moe_dsa", "deepseek_v32"
 MAIN_FAMILIES = [GLM, "gpt_oss", "llama"]
+HAS_EXPERT_PLANS = hasattr(DistributedConfig, "ep_size")  # transformers 5.16 has none
 GENERATION = [sharded.generation, sharded.padded_generation, sharded.static_generation]
 
 
@@ -35,7 +36,7 @@ def before_and_after(family, plan):
 def sharded_weights(family):
     before_and_after(family, "tensor")
     before_and_after(family, "fsdp")
-    if not hasattr(DistributedConfig, "ep_size"):  # an older transformers
+    if not HAS_EXPERT_PLANS:
         return
     if has_experts(family):
         before_and_after(family, "expert")
@@ -132,7 +133,7 @@ def test_every_other_family_on_two_ranks(tmp_path):
     checks = {
         sharded_weights: others,
         pipeline: others,
-        experts_with_fsdp: [GLM, "gpt_oss"],
+        experts_with_fsdp: [GLM, "gpt_oss"] if HAS_EXPERT_PLANS else [],
         indexer_loss: [family for family in others if FAMILIES[family].sparse],
         every_cache: [*MAIN_FAMILIES, DEEPSEEK],
         a_pipeline_has_no_loss: [DEEPSEEK, "llama"],
@@ -141,5 +142,6 @@ def test_every_other_family_on_two_ranks(tmp_path):
     run_world(2, tmp_path, checks)
 
 
+@pytest.mark.skipif(installed_release() < (5, 26), reason="this transformers cannot load a model under two plans")
 def test_two_plans_at_once_on_four_ranks(tmp_path):
     run_world(4, tmp_path, {two_dimensions: [GLM, "llama"]})

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import longspan
-from tests.integrations.transformers.models import TOKENS, VOCABULARY, assert_same, gradients, stock_model
+from tests.integrations.transformers.models import TOKENS, VOCABULARY, assert_same, gradients, needs, stock_model
 from tests.integrations.transformers.test_indexer_loss import WEIGHT, dense_losses
 from tests.parallel.launch import launch
 
@@ -378,5 +378,6 @@ def on_a_rank(folder):
         assert log["indexer_loss"] == close(divergence)
 
 
+@needs(GLM)
 def test_two_processes_give_the_gradients_and_log_of_one(tmp_path):
     launch(2, on_a_rank, tmp_path)
