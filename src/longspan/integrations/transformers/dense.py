@@ -23,7 +23,7 @@ NAME = "longspan"
 _RELEASE = installed_release()
 
 
-class Packing(NamedTuple):
+class Compaction(NamedTuple):
     """How `batch * length` slots are reordered so that the real tokens come first."""
 
     order: Tensor  # the slot at each place
@@ -31,11 +31,11 @@ class Packing(NamedTuple):
     counts: Tensor  # [slots + 1]: the real tokens before each slot
 
     @staticmethod
-    def of(real: Tensor) -> "Packing":
+    def of(real: Tensor) -> "Compaction":
         real = real.flatten()
         counts, slots = pad(real.cumsum(0), (1, 0)), torch.arange(real.shape[0], device=real.device)
         places = torch.where(real, counts[:-1], counts[-1] + slots - counts[:-1])
-        return Packing(torch.empty_like(slots).scatter(0, places, slots), places, counts)
+        return Compaction(torch.empty_like(slots).scatter(0, places, slots), places, counts)
 
 
 class DenseLayout(NamedTuple):
@@ -45,8 +45,8 @@ class DenseLayout(NamedTuple):
     slots: int  # in each row of the keys
     rows: Tensor  # [batch + 1] offsets of the batch's rows among the queries
     key_spans: Tensor | None = None  # [batch, 2]: the slots that each row uses, if they are consecutive
-    queries: Packing | None = None  # otherwise, how to move the padding out of the way
-    keys: Packing | None = None
+    queries: Compaction | None = None  # otherwise, how to move the padding out of the way
+    keys: Compaction | None = None
     gaps: tuple[Tensor, Tensor] | None = None  # queries with padding inside their window; each window's first slot
 
     @property
@@ -84,7 +84,7 @@ def layout_from_mask(
         return layout._replace(key_spans=torch.cat([starts, stops], 1))
     own_slots = slots[:, :q_length] + (end - q_length)
     queries = real.gather(1, own_slots)
-    layout = layout._replace(queries=Packing.of(queries), keys=Packing.of(real))
+    layout = layout._replace(queries=Compaction.of(queries), keys=Compaction.of(real))
     return layout if local_size is None else _with_gaps(layout, queries, own_slots, local_size)
 
 
