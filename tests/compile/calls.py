@@ -18,7 +18,8 @@ from tests.compile.variants import attend, empty
 
 DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}
 # Every target compiles each tile's most demanding variant. One target a vendor also compiles the lighter ones, which
-# use the same tiles: range plans, 16-row decoding, float sums of kv's gradient, and the loss's own pass for `lse`.
+# use the same tiles: range plans, the smaller decoding tiles, float sums of kv's gradient, and the loss's own pass
+# for `lse`.
 EVERY_PATH = ("sm_90", "gfx942")
 
 
@@ -46,7 +47,7 @@ def decoding(architecture):
     for dtype, dim in table_entries(architecture, *tables):
         cache = empty(4096, 1, dim, dtype=dtype)
         tiles = attention_configs.decoding_for(architecture, dtype.itemsize, dim)
-        for tile in tiles if dim == 128 and architecture in EVERY_PATH else tiles[-1:]:
+        for tile in tiles if architecture in EVERY_PATH else tiles[-1:]:
             longspan.attention(empty(tile.rows // 8, 8, dim, dtype=dtype), cache, cache, backend="triton")
         yield dtype, dim
 

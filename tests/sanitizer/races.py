@@ -42,9 +42,9 @@ EXPLAINED = [
     ),
     Explanation(
         "_forward_kernel", "", r"shared_factors\.(load|store)", r"shared_factors\.(load|store)",
-        "Sparse MLA's row factors. In the machine code every warp waits for `filled` before its reads, and for `emptied` "
-        "before its writes, and each arrival follows its role's barrier. The reports name single warps of a few "
-        "programs, and results under racecheck are bitwise those without it.",
+        "Sparse MLA's row factors. In the machine code every warp waits for `filled` before its reads, and for "
+        "`emptied` before its writes, and each arrival follows its role's barrier. The reports name single warps of a "
+        "few programs, and results under racecheck are bitwise those without it.",
     ),
 ]  # fmt: skip
 
