@@ -79,7 +79,9 @@ def sparse_mla(architecture):
     for dtype, value_dim in table_entries(architecture, sparse_mla_configs.PORTABLE, sparse_mla_configs.TUNED):
         kv, options = empty(256, 1, value_dim + 64, dtype=dtype), {"scale": 0.1, "value_dim": value_dim}
         config = sparse_mla_configs.config_for(architecture, dtype.itemsize, value_dim)
-        for queries, deterministic in ((256, True), (1, False))[: 1 if config.decode == config.forward else 2]:
+        for queries, deterministic in ((256, True), (16, False), (1, False))[
+            : 1 if config.decode == config.forward else 3
+        ]:
             q, ids = empty(queries, 128, value_dim + 64, dtype=dtype), torch.zeros(queries, 1, 2048, dtype=torch.int32)
             out = longspan.sparse_mla(q, kv, ids, **options, deterministic=deterministic, backend="triton")
             if deterministic or architecture in EVERY_PATH:
