@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import longspan
 from benchmarks.cases import sparse_mla
@@ -52,11 +53,18 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.nn.functional.scaled_dot_product_attention(*operands, enable_gqa=True)[0].transpose(0, 1)
 
 
+def _flash_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """On several queries the default backend leaves most of the GPU idle, and this one splits the keys."""
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return _sdpa(q, k, v)
+
+
 def one_cache_trials(tokens: int) -> Iterator[Trial]:
     k, v = randn(tokens, KEY_HEADS, DIM), randn(tokens, KEY_HEADS, DIM)
+    functions = {OURS: longspan.attention, "SDPA": _sdpa, "SDPA (flash)": _flash_sdpa}
     for queries in (1, 17, 128):
         q = randn(queries, HEADS, DIM)
-        contenders = {OURS: partial(longspan.attention, q, k, v), "SDPA": partial(_sdpa, q, k, v)}
+        contenders = {name: partial(function, q, k, v) for name, function in functions.items()}
         check = partial(assert_rows_close, expected=contenders[OURS](backend="reference"))
         yield Trial(f"queries: {queries}", contenders, check, k.nbytes + v.nbytes, "copy", "graph")
 

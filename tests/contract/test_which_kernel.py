@@ -31,7 +31,7 @@ show(longspan.attention, q[:1], q, q, backend="hopper")
 show(longspan.attention, q, q, q, window=(127, 0))
 show(longspan.attention, q, q, q, window=(127, 0), backend="hopper")
 show(longspan.attention, *[new(8, 1, 320)] * 3)
-for queries, backend in ((1024, None), (1, None), (1, "hopper")):
+for queries, backend in ((1024, None), (1, None), (16, None), (32, None), (1, "hopper")):
     operands = new(queries, 64, 576), new(9, 1, 576), ids[:queries]
     show(longspan.sparse_mla, *operands, scale=1.0, value_dim=512, backend=backend)
 show(longspan.select_topk, q, q[:, 0], q[..., 0], ids[:, 0, 0], ids[:, 0, 0], 8)
@@ -66,6 +66,8 @@ def test_the_choices_on_an_h100():
         "reference reference",
         "hopper_forward hopper_backward",
         "triton_forward hopper_backward",
+        "triton_forward hopper_backward",
+        "hopper_forward hopper_backward",
         "hopper_forward hopper_backward",
         "hopper_choose",
         "0 it takes 16-bit inputs with head dims of 64 or 128, got torch.bfloat16 with 96 and 96",
@@ -75,7 +77,8 @@ def test_the_choices_on_an_h100():
 @every_call(where=compiled)
 def test_every_operator_answers(call, monkeypatch):
     forward, backward = choices_of(call, monkeypatch)
-    assert forward.backend == call.site.backend
+    portable_only = call.example.name == "decoding" and call.site.backend == "hopper"
+    assert forward.backend == ("triton" if portable_only else call.site.backend)
     assert (backward is not None) == bool(call.example.trained)
 
 
