@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
+# The oldest transformers for the dense families, and for the sparse ones.
+OLDEST := 5.16.0 5.26.0
 
 .PHONY: demo test test-slow lint
 
@@ -10,8 +12,12 @@ demo: .venv/installed
 test: .venv/installed
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/installed
+test-slow: .venv/installed $(OLDEST:%=.venv/transformers-%)
 	$(PYTEST) -m slow
+	for release in $(OLDEST); do \
+		PYTHONPATH=.venv/transformers-$$release $(PYTEST) -p no:huggingface_hub tests/integrations/transformers \
+			-m "not slow" -k "not compile and not example" || exit; \
+	done
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -25,3 +31,7 @@ lint: .venv/installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock --editable ".[dev]"
 	-$(BIN)/python -m compileall -qq -j0 -x '/transformers/models/' .venv/lib  # or every test process would do it
 	touch $@
+
+.venv/transformers-%: | .venv/installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ --no-deps transformers==$* \
+		$(if $(filter 5.16.0,$*),huggingface_hub==1.33.0 httpx==0.29.0 httpcore==1.0.9)
