@@ -33,5 +33,4 @@ lint: .venv/installed
 	touch $@
 
 .venv/transformers-%: | .venv/installed
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ --no-deps transformers==$* \
-		$(if $(filter 5.16.0,$*),huggingface_hub==1.33.0 httpx==0.29.0 httpcore==1.0.9)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ transformers==$*
