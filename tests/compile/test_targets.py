@@ -40,6 +40,10 @@ def test_every_variant_traces_and_every_branch_is_in_one():
     assert [line.partition(":")[0] for line in unreached] == ["longspan.device.maths.dot"]  # its interpreter's branch
 
 
+def test_200_lengths_need_no_new_variant():
+    assert python_output("-m", "tests.compile.lengths") == ""
+
+
 def test_a_role_with_too_few_registers_is_seen_as_serialised(tmp_path):
     shutil.copytree(Path(longspan.__file__).parent, tmp_path / "longspan")
     kernel = tmp_path / "longspan/ops/sparse_mla/hopper_forward.py"
