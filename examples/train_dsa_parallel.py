@@ -142,6 +142,7 @@ def main() -> int:
         difference = float((sharded / train(options.device, options.steps, None) - 1).abs().max())
         matches = difference <= CONFIGS[options.device].tolerance
         print(f"The losses {'match' if matches else 'DIFFER'}: the largest relative difference is {difference:.1e}.")
+    dist.barrier()  # a rank that exits while gloo is still releasing its last tensors can abort
     dist.destroy_process_group()
     return 0 if matches else 1
 
