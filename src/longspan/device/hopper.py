@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
-from longspan.device.maths import tanh
+from longspan.device.maths import INFINITY, tanh
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed in 3.8
@@ -65,6 +65,35 @@ def fast_tanh(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     return result
 
 
+@gluon.jit
+def widened(tile: gl.tensor) -> gl.tensor:
+    """As float32. A plain cast from bfloat16 would have the values rounded one by one, by a slow instruction."""
+    if tile.dtype == gl.bfloat16:
+        code: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        result = gl.inline_asm_elementwise(code, "=r,=r,r", [tile], gl.float32, is_pure=True, pack=2)
+    else:
+        result = tile.to(gl.float32)
+    return result
+
+
+@gluon.jit
+def hide_outside(scores: gl.tensor, low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    """A product with -inf outside each row's columns `low..high`, both included.
+
+    Two bits of a column's number depend on the thread. With those moved to the bounds, the rest are constants, which
+    take no registers.
+    """
+    column = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    own, constant = column & 6, column & ~6
+    low, high = pinned_int(low[:, None] - own), pinned_int(high[:, None] - own)
+    return gl.where((constant >= low) & (constant <= high), scores, -INFINITY)
+
+
+@gluon.jit
+def pinned_int(values: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.int32, is_pure=True, pack=1)
+
+
 @gluon.constexpr_function
 def copy_layout(warps: int) -> gl.BlockedLayout:
     """Eight threads copy 128 consecutive bytes of a row."""
@@ -88,12 +117,15 @@ def copies_landed() -> None:
 
 
 @gluon.jit
-def store_product(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
-    """Store an accumulator's first `count` rows, in whole 32-byte sectors."""
+def store_product(
+    base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor, FEATURES: gl.constexpr = 512
+) -> None:
+    """Store an accumulator's first `count` rows and FEATURES columns, in whole 32-byte sectors."""
     layout: gl.constexpr = _sector_layout(tile.shape[1], gl.num_warps() // 4)
     rows = gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
     features = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))[None, :]
-    gl.store(base + rows * stride + features, gl.convert_layout(tile.to(base.dtype.element_ty), layout), rows < count)
+    present = (rows < count) & (features < FEATURES) if FEATURES < tile.shape[1] else rows < count
+    gl.store(base + rows * stride + features, gl.convert_layout(tile.to(base.dtype.element_ty), layout), present)
 
 
 @gluon.jit

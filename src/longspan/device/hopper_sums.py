@@ -5,7 +5,6 @@ c + 8 and c + 9. So the sums store each run of 16 columns in an order that puts 
 between the lanes of two rows then completes the lines. At the end, `finish_sums` puts the columns back in order.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -33,16 +32,52 @@ def add_rows(rows: gl.tensor, present: gl.tensor, tile: gl.tensor) -> None:
     gl.atomic_add(rows + gl.arange(0, 64, gl.SliceLayout(0, rows.type.layout))[None, :], tile, present, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["runs"])
-def _finish_kernel(result: tl.tensor, sums: tl.tensor, runs: tl.tensor, scale: tl.tensor, RUNS: tl.constexpr) -> None:
-    run = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)[:, None]
-    place = run * 16 + tl.arange(0, 16)[None, :]
-    values = (tl.load(sums + place, run < runs) * scale).reshape(RUNS, 4, 2, 2).permute(0, 2, 1, 3).reshape(RUNS, 16)
-    tl.store(result + place, values.to(result.dtype.element_ty), run < runs)
+@triton.constexpr_function
+def sum_width(dim: int) -> int:
+    """The columns that hold `dim` sums: whole lines."""
+    return -(-dim // 32) * 32
 
 
-def finish_sums(sums: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-    """The contiguous sums with their columns in order, scaled and rounded."""
-    result, runs = sums.new_empty(sums.shape, dtype=dtype), sums.numel() // 16
-    launch(_finish_kernel, ceil_div(runs, RUNS), sums.device, result, sums, runs, scale, RUNS)
+def sums_shape(tensor: Tensor) -> tuple[int, int, int]:
+    """Of the sums for a [..., heads, dim] tensor: [heads, tokens, columns], so that a tile's rows lie together."""
+    return tensor.shape[-2], tensor.shape[:-2].numel(), sum_width(tensor.shape[-1])
+
+
+@gluon.jit
+def add_tile(base: gl.tensor, count: gl.tensor, tile: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr) -> None:
+    """Add a product's first `count` rows to consecutive rows of WIDTH sums, from column FIRST as far as they go."""
+    if FIRST < WIDTH:
+        if tile.shape[1] > 64:
+            left, right = gl.split(tile.reshape(64, 2, tile.shape[1] // 2).permute(0, 2, 1))
+            add_tile(base, count, left, FIRST, WIDTH)
+            add_tile(base, count, right, FIRST + tile.shape[1] // 2, WIDTH)
+        else:
+            line = gl.arange(0, 64, gl.SliceLayout(1, LINES))[:, None]
+            inside = gl.arange(0, 64, gl.SliceLayout(0, LINES))[None, :] < WIDTH - FIRST
+            if count >= 64:  # masked atomics cost a branch each, unless the mask is known when compiling
+                add_rows(base + FIRST + line * WIDTH, inside, tile)
+            else:
+                add_rows(base + FIRST + line * WIDTH, inside & (line < count), tile)
+
+
+@triton.jit(do_not_specialize=["tokens", "heads"])
+def _finish_kernel(
+    result: tl.tensor, sums: tl.tensor, tokens: tl.tensor, heads: tl.tensor, scale: tl.tensor,
+    DIM: tl.constexpr, RUNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes RUNS runs of one head."""
+    IN_A_ROW: tl.constexpr = sum_width(DIM) // 16
+    head, block = (tl.program_id(0) % heads).to(tl.int64), (tl.program_id(0) // heads).to(tl.int64)
+    run, column = block * RUNS + tl.arange(0, RUNS)[:, None], tl.arange(0, 16)[None, :]
+    token, feature = run // IN_A_ROW, run % IN_A_ROW * 16 + column
+    values = tl.load(sums + (head * tokens * IN_A_ROW + run) * 16 + column, token < tokens) * scale
+    values = values.reshape(RUNS, 4, 2, 2).permute(0, 2, 1, 3).reshape(RUNS, 16).to(result.dtype.element_ty)
+    tl.store(result + (token * heads + head) * DIM + feature, values, (token < tokens) & (feature < DIM))
+
+
+def finish_sums(sums: Tensor, like: Tensor, scale: float = 1.0) -> Tensor:
+    """Sums of `sums_shape` as a tensor `like` that one: with their columns in order, scaled and rounded."""
+    result, (heads, tokens, width) = like.new_empty(like.shape), sums.shape
+    programs = ceil_div(tokens * width // 16, RUNS) * heads
+    launch(_finish_kernel, programs, sums.device, result, sums, tokens, heads, scale, like.shape[-1], RUNS)
     return result

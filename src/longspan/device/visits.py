@@ -161,11 +161,16 @@ def step_columns(
 
 
 @triton.jit
+def visible_lanes(band: Band, rows: tl.tensor, start: tl.tensor, stop: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's first and last visible column of the edge tile `start..stop`, counted from the tile's first."""
+    return rows + band.lowest - start, tl.minimum(rows + band.highest, stop - 1) - start
+
+
+@triton.jit
 def visible(band: Band, rows: tl.tensor, start: tl.tensor, stop: tl.tensor, lanes: tl.tensor) -> tl.tensor:
     """The [rows, lanes] mask of the edge tile `start..stop`. `lanes` counts the tile's columns from 0."""
     column = lanes[None, :]
-    low = rows + band.lowest - start
-    high = tl.minimum(rows + band.highest, stop - 1) - start
+    low, high = visible_lanes(band, rows, start, stop)
     return (column >= low[:, None]) & (column <= high[:, None])
 
 

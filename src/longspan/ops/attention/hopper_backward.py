@@ -1,27 +1,43 @@
-"""Attention backward on Hopper: a program owns 128 keys and streams the queries. See docs/hopper.md.
+"""Attention backward on Hopper: a program owns a tile of keys and streams the queries. See docs/hopper.md.
 
 It forms each tile of probabilities once, so it needs five matrix products where the portable kernels need seven. In
-return it adds up q's gradient with float32 atomics, whose order varies, so it does not serve deterministic calls.
+return it adds up q's gradient with float32 atomics, whose order `hopper_order.py` fixes for deterministic calls.
 """
 
-from typing import NamedTuple
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from longspan.device.hopper import FLAT, OPERAND, barrier, fast_tanh, opaque_zero, product_layout, store_product
-from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, new_barriers, publish, release, stage_of
-from longspan.device.hopper_storage import Source, describe, fetch
-from longspan.device.hopper_sums import LINES, add_rows, finish_sums
-from longspan.device.launch import ceil_div, launch
-from longspan.device.maths import INFINITY, LOG2_E, inverse_of_power
+from longspan.core.kernels import is_deterministic
+from longspan.device.hopper import FLAT, OPERAND, barrier
+from longspan.device.hopper_ring import Ring, acquire_empty, new_barriers, publish
+from longspan.device.hopper_storage import Source, describe, fetch, new_tiles, readable, tile_at
+from longspan.device.hopper_sums import finish_sums, sum_width, sums_shape
+from longspan.device.launch import ceil_div, launch, padded, target_of
+from longspan.device.maths import INFINITY
 from longspan.device.softmax import base2_lse
-from longspan.device.storage import Strided, flat_start, new_gradient, pair_addresses, strided
-from longspan.device.visits import Plan, in_tiles, is_edge, tile_columns, visible
+from longspan.device.storage import Strided, flat_start, new_gradient, slot_count, strided
+from longspan.device.tiles import width_for
+from longspan.device.visits import Plan, in_tiles, tile_columns, tiles_in_band
+from longspan.ops.attention import hopper_configs
+from longspan.ops.attention.hopper_gradients import (
+    BOOST,
+    BOOST_BITS,
+    TILE,
+    Gradients,
+    KeyBuffers,
+    QueryBuffers,
+    Rings,
+    Targets,
+    Work,
+    own_gradients,
+    sum_queries,
+)
+from longspan.ops.attention.hopper_order import await_turns, pass_turns
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_backward import Outputs, Statistics
 from longspan.ops.attention.triton_bounds import score_bounds, sequence_lift
@@ -30,50 +46,18 @@ from longspan.ops.attention.triton_tasks import (
     Counts,
     Operands,
     Scoring,
-    Task,
     Walk,
     key_work,
-    locate_program,
     locate_task,
     locate_walk,
     shared_arguments,
 )
 
-TILE = gl.constexpr(64)  # queries per step, and keys per consumer
-KEYS = gl.constexpr(128)
-STAGES = gl.constexpr(3)
-BLOCK = 32  # rows per program of the preparing pass
-
-
-class Work(NamedTuple):
-    """What a program does: for each of its query heads, it walks through the queries that see its task's keys."""
-
-    first_head: gl.tensor
-    head_count: gl.tensor
-    walk: Walk
-    plan: Plan
-    task: Task
-    lift: gl.tensor  # of the scores' gradient; None if it needs none
-
-
-class QueryBuffers(NamedTuple):
-    """A stage holds one step: TILE queries of one head."""
-
-    query_tiles: gl.shared_memory_descriptor
-    grad_tiles: gl.shared_memory_descriptor  # of `grad_out`
-    statistics: gl.shared_memory_descriptor  # TILE values of `lse` in base 2, then TILE of `delta`
-
-
-class Rings(NamedTuple):
-    owned: Ring  # the program's keys and then its values, filled once
-    queries: Ring
-    exchange: Ring  # a step's gradient of the scores: each consumer writes its half, and reads both
-
-
-class Gradients(NamedTuple):
-    query_sums: gl.tensor  # float32, not yet scaled, with the columns in the order of `hopper_sums.py`
-    grad_k: gl.tensor  # the gradient itself, or float32 sums like those if several programs share a key
-    grad_v: gl.tensor
+PART = 128  # features; with four warpgroups, ptxas refuses a wider product
+PREPARED = 4096  # elements per program of the preparing pass
+FEWEST_TEAMS = 8  # so that one long sequence among short ones still makes enough programs
+WAVES = 3  # of programs, at least, where the heads allow it
+HANDOVER = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))  # of a float32 product, free of bank conflicts
 
 
 @gluon.jit
@@ -81,256 +65,220 @@ def _load_queries(
     work: Work, q: Source, grad_out: Source, statistics: gl.tensor, query_tokens: gl.tensor, ring: Ring
 ) -> None:
     """The loader. It fills a stage for each head and tile of the queries that see the program's keys."""
-    FINITE: gl.constexpr = work.plan is not None  # `range_attention` requires finite inputs
     queries, tiles, buffers = work.walk.columns, work.walk.tiles, ring.buffers
-    lane = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
+    lane = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [2], [0]))
     step = 0
-    for head in range(work.first_head, work.first_head + work.head_count):
-        for tile in range(tiles.begin, tiles.end):
-            start, stop = tile_columns(tile, work.plan, queries.length, TILE)
-            first, count = queries.start + start, stop - start
+    for tile in range(tiles.end - 1, tiles.begin - 1, -1):
+        start, stop = tile_columns(tile, work.plan, queries.length, TILE)
+        first, count = queries.start + start, stop - start
+        for head in range(work.first_head, work.end_head):
             # Past the last query, an infinite `lse` makes the weights 0.
             place = 2 * (gl.cast(head, gl.int64) * query_tokens + first + lane % TILE) + lane // TILE
             row_values = gl.load(statistics + place, lane % TILE < count, gl.where(lane < TILE, INFINITY, 0.0))
             stage = acquire_empty(ring, step)
             filled = ring.filled.index(stage)
-            fetch(q, queries.sequence, head, first, count, buffers.query_tiles.index(stage), filled, FINITE)
-            fetch(grad_out, queries.sequence, head, first, count, buffers.grad_tiles.index(stage), filled, FINITE)
+            fetch(q, 0, head, first, count, tile_at(buffers.query_tiles, stage), filled)
+            fetch(grad_out, 0, head, first, count, tile_at(buffers.grad_tiles, stage), filled)
             if work.lift is not None:
-                row_values *= gl.where(lane < TILE, 1.0, work.lift)  # only `delta`
+                row_values = gl.where(lane < TILE, row_values - BOOST_BITS, row_values * (work.lift / BOOST))
             buffers.statistics.index(stage).store(row_values)
             publish(ring, stage)
             step += 1
 
 
-@gluon.jit
-def _add_tile(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
-    """Add the first `count` rows of a [TILE, TILE] product to float32 sums."""
-    line = gl.arange(0, TILE, gl.SliceLayout(1, LINES))[:, None]
-    if count >= TILE:  # masked atomics cost a branch each
-        add_rows(base + line * stride, None, tile)
-    else:
-        add_rows(base + line * stride, line < count, tile)
-
-
-@gluon.jit
-def _deliver(base: gl.tensor, stride: gl.tensor, count: gl.tensor, tile: gl.tensor) -> None:
-    """Store the gradient of `count` keys or values. If several programs share them, add to their float32 sums."""
-    if base.dtype.element_ty == gl.float32:
-        if tile.shape[1] == TILE:
-            _add_tile(base, stride, count, tile)
-        else:
-            left, right = gl.split(tile.reshape(TILE, 2, TILE).permute(0, 2, 1))
-            _add_tile(base, stride, count, left)
-            _add_tile(base + TILE, stride, count, right)
-    else:
-        store_product(base, stride, count, tile)
-
-
-@gluon.jit
-def _differentiate(
-    work: Work, scoring: Scoring, rings: Rings, gradients: Gradients, heads: gl.tensor, key_heads: gl.tensor,
-    SIDE: gl.constexpr,
-) -> None:  # fmt: skip
-    """A consumer. It owns the SIDE-th 64 keys, and works on transposed [keys, queries] tiles."""
-    keys, first_key = work.task.rows, work.task.first
-    queries, band, tiles = work.walk
-    owned, buffers = rings.owned.buffers, rings.queries.buffers
-    DIM: gl.constexpr = owned.shape[2]
-    dtype: gl.constexpr = owned.dtype
-    layout: gl.constexpr = product_layout(TILE)
-    by_query: gl.constexpr = gl.SliceLayout(0, layout)
-    as_operand: gl.constexpr = gl.DotOperandLayout(0, product_layout(DIM), 2)
-
-    zeros = gl.zeros([TILE, TILE], gl.float32, layout)
-    key_gradient = gl.zeros([TILE, DIM], gl.float32, product_layout(DIM))
-    value_gradient = key_gradient
-    acquire_filled(rings.owned, 0)
-    step = 0
-    for head in range(work.first_head, work.first_head + work.head_count):
-        for tile in range(tiles.begin, tiles.end):
-            # Start two products: the scores, and the weights' gradient.
-            start, stop = tile_columns(tile, work.plan, queries.length, TILE)
-            zero = opaque_zero(step)
-            all_keys = owned.index(zero)
-            own_keys, own_values = all_keys.slice(SIDE * TILE, TILE), owned.index(zero + 1).slice(SIDE * TILE, TILE)
-            stage = acquire_filled(rings.queries, step)
-            query_tile, grad_tile = buffers.query_tiles.index(stage), buffers.grad_tiles.index(stage)
-            matching = warpgroup_mma(own_keys, query_tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
-            weighing = warpgroup_mma(own_values, grad_tile.permute((1, 0)), zeros, use_acc=False, is_async=True)
-
-            # Turn the scores into weights while the second product runs.
-            lse2 = buffers.statistics.index(stage).slice(0, TILE).load(by_query)[None, :]
-            scores = warpgroup_mma_wait(1, [matching])
-            if scoring.softcap is None:
-                weights = gl.exp2(scores * (scoring.scale * LOG2_E) - lse2)
-            else:
-                scores = fast_tanh(scores * (scoring.scale / scoring.softcap), dtype)
-                weights = gl.exp2(scores * (scoring.softcap * LOG2_E) - lse2)
-            if is_edge(tile, tiles) | (first_key + KEYS > keys.length):
-                rows = first_key + SIDE * TILE + gl.arange(0, TILE, gl.SliceLayout(1, layout))
-                shown = visible(band, rows, start, stop, zero + gl.arange(0, TILE, by_query))
-                weights = gl.where(shown & (rows < keys.length)[:, None], weights, 0.0)
-            rounded = gl.convert_layout(weights.to(dtype), as_operand)
-            if scoring.softcap is not None:
-                weights *= 1 - scores * scores  # the derivative of tanh
-
-            # Form the scores' gradient, and share it with the other consumer.
-            delta = buffers.statistics.index(stage).slice(TILE, TILE).load(by_query)[None, :]
-            grad_weights = warpgroup_mma_wait(0, [weighing])
-            if work.lift is not None:  # the loader has lifted `delta`
-                grad_weights *= work.lift
-            grad_scores = (weights * (grad_weights - delta)).to(dtype)
-            if DIM > TILE:
-                value_sum = warpgroup_mma(rounded, grad_tile, value_gradient, is_async=True)
-            # This stage is free. The other consumer read it two steps ago at the latest, and this one has since waited
-            # for a stage that the other published after that read.
-            shared = stage_of(rings.exchange, step)
-            both_grads = rings.exchange.buffers.index(shared)
-            both_grads.slice(SIDE * TILE, TILE).store(grad_scores)
-            fence_async_shared()
-            publish(rings.exchange, shared)
-
-            # Add to the three gradients. The consumers divide q's: by features at head dim 128, by turns at 64.
-            own_grads = gl.convert_layout(grad_scores, as_operand)
-            if DIM > TILE or step & 1 == SIDE:
-                FEATURE: gl.constexpr = SIDE * (DIM - TILE)
-                if DIM == TILE:
-                    value_sum = warpgroup_mma(rounded, grad_tile, value_gradient, is_async=True)
-                acquire_filled(rings.exchange, step)
-                key_part = all_keys.slice(FEATURE, TILE, 1)
-                query_sum = warpgroup_mma(both_grads.permute((1, 0)), key_part, zeros, use_acc=False, is_async=True)
-                key_sum = warpgroup_mma(own_grads, query_tile, key_gradient, is_async=True)
-                value_gradient, query_gradient = warpgroup_mma_wait(1, [value_sum, query_sum])
-                if work.lift is not None:
-                    query_gradient *= inverse_of_power(work.lift)
-                first_row = gradients.query_sums + (((queries.start + start) * heads + head) * DIM + FEATURE)
-                _add_tile(first_row, heads * DIM, stop - start, query_gradient)
-                key_gradient = warpgroup_mma_wait(0, [key_sum])
-            else:
-                value_gradient = warpgroup_mma(rounded, grad_tile, value_gradient)
-                key_gradient = warpgroup_mma(own_grads, query_tile, key_gradient)
-            release(rings.queries, stage)
-            step += 1
-
-    stride, count = key_heads * DIM, keys.length - first_key - SIDE * TILE
-    scale = scoring.scale if work.lift is None else scoring.scale / work.lift
-    _deliver(gradients.grad_k + SIDE * TILE * stride, stride, count, key_gradient * scale)
-    _deliver(gradients.grad_v + SIDE * TILE * stride, stride, count, value_gradient)
-
-
-@gluon.jit(do_not_specialize=COUNTS)
+@gluon.jit(do_not_specialize=[*COUNTS, "team_heads", "abreast", "all_keys"])
 def _backward_kernel(
     gradients: Gradients, statistics: Statistics, slots: gl.tensor, plan: Plan,
-    grad_descriptor: gl.tensor, grad_out: Strided,
+    turnstiles: gl.tensor, team_heads: gl.tensor, abreast: gl.tensor, all_keys: gl.tensor, grad_descriptor: gl.tensor, grad_out: Strided,
     q_descriptor: gl.tensor, k_descriptor: gl.tensor, v_descriptor: gl.tensor,
     operands: Operands, sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor,
-    heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor, DIM: gl.constexpr,
+    heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor,
+    DIM: gl.constexpr, VALUE_DIM: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr,
+    KEYS: gl.constexpr, STAGES: gl.constexpr, EXCHANGES: gl.constexpr, REGISTERS: gl.constexpr, SUMMER_REGISTERS: gl.constexpr,
 ) -> None:  # fmt: skip
+    """A program takes one slot of keys, and a *team* of query heads that read them.
+
+    Teams start `abreast` at a time, the first slots first: under a causal mask or a plan, those are the longest.
+    `turnstiles` makes the sums repeatable. It holds zeros: the programs' counter, then [slots of queries, heads].
+    """
+    SUMS: gl.constexpr = SUMMER_REGISTERS == 0
     counts = Counts(sequences, query_tokens, key_tokens, heads, group, left, right)
-    # A program takes all query heads of its key head, or just one if the keys' gradients are float32 sums.
-    head_count = group * 0 + 1 if gradients.grad_k.dtype.element_ty == gl.float32 else group
-    part, slot = locate_program(plan, slots, heads // head_count, LAST_FIRST=False)
-    first_head, key_head = part * head_count, part * head_count // group
-    task = locate_task(operands, counts, plan, slot, KEYS, BY_KEY=True)
+    program = gl.program_id(0) if turnstiles is None else gl.atomic_add(turnstiles, 1, sem="relaxed")
+    first_head = (program // (slots * abreast) * abreast + program % abreast) * team_heads
+    key_head, key_heads = first_head // group, heads // group
+    task = locate_task(operands, counts, plan, program // abreast % slots, KEYS, BY_KEY=True)
     keys, first = task.rows, task.first
-    queries, band, entries = locate_walk(operands, counts, plan, task, KEYS, TILE, BY_KEY=True)
-    walk = Walk(queries, band, in_tiles(entries, plan, TILE))
     if first >= keys.length:
         return
+    queries, band, entries = locate_walk(operands, counts, plan, task, KEYS, TILE, BY_KEY=True)
+    walk = Walk(queries, band, in_tiles(entries, plan, TILE))
 
     dtype: gl.constexpr = operands.k.base.dtype.element_ty
     owned = Ring(
-        buffers=gl.allocate_shared_memory(dtype, [2, KEYS, DIM], OPERAND),
+        buffers=KeyBuffers(new_tiles(k_descriptor, 1, WIDTH), new_tiles(v_descriptor, 1, VALUE_WIDTH)),
         filled=new_barriers(1, 2),  # by the keys and the values
         emptied=None,
     )
     query_ring = Ring(
         buffers=QueryBuffers(
-            query_tiles=gl.allocate_shared_memory(dtype, [STAGES, TILE, DIM], OPERAND),
-            grad_tiles=gl.allocate_shared_memory(dtype, [STAGES, TILE, DIM], OPERAND),
+            query_tiles=new_tiles(q_descriptor, STAGES, WIDTH),
+            grad_tiles=new_tiles(grad_descriptor, STAGES, VALUE_WIDTH),
             statistics=gl.allocate_shared_memory(gl.float32, [STAGES, 2 * TILE], FLAT),
         ),
         filled=new_barriers(STAGES, 3),  # once for each buffer
-        emptied=new_barriers(STAGES, 2),  # by both consumers
+        emptied=new_barriers(STAGES, 2),  # by both consumers, or both sides
     )
     exchange = Ring(
-        buffers=gl.allocate_shared_memory(dtype, [2, KEYS, TILE], OPERAND),
-        filled=new_barriers(2, 2),  # by both consumers
-        emptied=None,
+        buffers=gl.allocate_shared_memory(dtype, [EXCHANGES, KEYS, TILE], OPERAND),
+        filled=new_barriers(EXCHANGES, KEYS // TILE + (turnstiles is not None)),  # by its writers, and the opener
+        emptied=new_barriers(EXCHANGES, 1),  # by the role that sums the step
     )
+    if KEYS == TILE:
+        handover = Ring(
+            buffers=gl.allocate_shared_memory(gl.float32, [TILE, TILE], HANDOVER),
+            filled=new_barriers(1, 1),  # by the value side
+            emptied=new_barriers(1, 1),  # by the key side
+        )
+    else:
+        handover = None
+    added = None if turnstiles is None else Ring((), new_barriers(2, 1), new_barriers(2, 1))
     fence_async_shared()  # TMA reaches the barriers through another path than the stores that set them up
     barrier()
     k, v, filled = Source(k_descriptor, operands.k), Source(v_descriptor, operands.v), owned.filled.index(0)
-    fetch(k, keys.sequence, key_head, keys.start + first, keys.length - first, owned.buffers.index(0), filled, False)
-    fetch(v, keys.sequence, key_head, keys.start + first, keys.length - first, owned.buffers.index(1), filled, False)
+    token, count = keys.start + first, keys.length - first
+    fetch(k, keys.sequence, key_head, token, count, tile_at(owned.buffers.key_tiles, 0), filled)
+    fetch(v, keys.sequence, key_head, token, count, tile_at(owned.buffers.value_tiles, 0), filled)
 
-    key_heads = heads // group
-    place = ((flat_start(operands.keys, keys, key_tokens) + first) * key_heads + key_head) * DIM
-    own_gradients = Gradients(gradients.query_sums, gradients.grad_k + place, gradients.grad_v + place)
+    first_key = flat_start(operands.keys, keys, key_tokens) + first
+    if gradients.grad_k.dtype.element_ty == gl.float32:
+        owner = key_head if turnstiles is None else first_head // team_heads  # repeatable sums are a team's own
+        row = owner.to(gl.int64) * all_keys + first_key
+        grad_k, grad_v = gradients.grad_k + row * sum_width(DIM), gradients.grad_v + row * sum_width(VALUE_DIM)
+    else:
+        row = first_key * key_heads + key_head
+        grad_k, grad_v = gradients.grad_k + row * DIM, gradients.grad_v + row * VALUE_DIM
+    targets = Targets(gradients.query_sums, query_tokens, grad_k, grad_v, key_heads)
     lift = None if statistics.bounds is None else sequence_lift(statistics.bounds, counts, keys.sequence, key_head)
-    work, rings = Work(first_head, head_count, walk, plan, task, lift), Rings(owned, query_ring, exchange)
+    work = Work(first_head, first_head + team_heads, walk, plan, task, scoring, lift)
+    rings = Rings(owned, query_ring, exchange, handover, added)
     q, upstream = Source(q_descriptor, operands.q), Source(grad_descriptor, grad_out)
-    gl.warp_specialize(
-        [
-            (_differentiate, (work, scoring, rings, own_gradients, heads, key_heads, gl.constexpr(0))),
-            (_differentiate, (work, scoring, rings, own_gradients, heads, key_heads, gl.constexpr(1))),
-            (_load_queries, (work, q, upstream, statistics.by_row, query_tokens, query_ring)),
-        ],
-        [4, 4],  # warps of each role after the first
-        [240, 24],  # their registers
-    )
+
+    # The roles, and for each but the first its warps and registers.
+    AHEAD: gl.constexpr = SUMMER_REGISTERS >= 96
+    if turnstiles is not None:
+        earlier = tiles_in_band(band, first - KEYS, keys.length, queries.length, KEYS, TILE)
+        shared_end = gl.where(first > 0, earlier.end, 0)
+        turnstiles += 1 + (queries.start // TILE + queries.sequence + 1) * heads  # the sequence's first slot
+        gl.warp_specialize(
+            [
+                (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(0))),
+                (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(1))),
+                (sum_queries, (work, rings, targets, DIM, AHEAD)),
+                (_load_queries, (work, q, upstream, statistics.by_row, query_tokens, query_ring)),
+                (await_turns, (work, turnstiles, heads, shared_end, exchange)),
+                (pass_turns, (work, turnstiles, heads, rings.added, KEYS)),
+            ],
+            [4, 4, 2, 1, 1],
+            [REGISTERS, SUMMER_REGISTERS, 24, 24, 24],
+        )
+    elif SUMS:
+        gl.warp_specialize(
+            [
+                (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(0))),
+                (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(1))),
+                (_load_queries, (work, q, upstream, statistics.by_row, query_tokens, query_ring)),
+            ],
+            [4, 2],
+            [REGISTERS, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(0))),
+                (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(1))),
+                (sum_queries, (work, rings, targets, DIM, AHEAD)),
+                (_load_queries, (work, q, upstream, statistics.by_row, query_tokens, query_ring)),
+            ],
+            [4, 4, 2],
+            [REGISTERS, SUMMER_REGISTERS, 24],
+        )
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def _prepare_kernel(
     statistics: tl.tensor, sums: tl.tensor, outputs: Outputs, grad_out: Strided,
-    query_tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr,
+    query_tokens: tl.tensor, heads: tl.tensor, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the rows' `Statistics.by_row`, and zeroes the sums for q's gradient."""
+    """For TOKENS tokens of one head: writes their `Statistics.by_row`, and zeroes the sums of q's gradient."""
     out, lse, grad_lse = outputs
-    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    token, head, feature = row // heads, row % heads, tl.arange(0, DIM)[None, :]
-    present = token < query_tokens
-    output = tl.load(out + row[:, None] * DIM + feature, present[:, None], 0.0).to(tl.float32)
-    upstream = tl.load(pair_addresses(grad_out, token, head)[:, None] + feature, present[:, None], 0.0)
+    head, block = (tl.program_id(0) % heads).to(tl.int64), (tl.program_id(0) // heads).to(tl.int64)
+    token, feature = block * TOKENS + tl.arange(0, TOKENS), tl.arange(0, width_for(VALUE_DIM))[None, :]
+    row, present = token * heads + head, token < query_tokens
+    wanted = present[:, None] & (feature < VALUE_DIM)
+    output = tl.load(out + row[:, None] * VALUE_DIM + feature, wanted, 0.0).to(tl.float32)
+    offset = (token * (grad_out.token_stride >> 3) + head * (grad_out.head_stride >> 3)) * 8  # shows its alignment
+    upstream = tl.load(grad_out.base + offset[:, None] + feature, wanted, 0.0)
     # A row with no keys has an output of zeros, and must not pass on a NaN in its upstream gradient.
     delta = tl.sum(tl.where(output == 0, 0.0, output * upstream), 1) - tl.load(grad_lse + row, present, 0.0)
-    place = 2 * (head * query_tokens + token)
-    tl.store(statistics + place, base2_lse(tl.load(lse + row, present, 0.0)), present)
-    tl.store(statistics + place + 1, delta, present)
-    tl.store(sums + row[:, None] * DIM + feature, 0.0, present[:, None])
+    place = head * query_tokens + token
+    tl.store(statistics + 2 * place, base2_lse(tl.load(lse + row, present, 0.0)), present)
+    tl.store(statistics + 2 * place + 1, delta, present)
+    column = tl.arange(0, width_for(sum_width(DIM)))[None, :]
+    tl.store(sums + place[:, None] * sum_width(DIM) + column, 0.0, present[:, None] & (column < sum_width(DIM)))
+
+
+def _least_divisor(number: int, least: float) -> int:
+    """The smallest divisor of `number` that reaches `least`, or the number itself."""
+    return next(each for each in range(1, number + 1) if each == number or (each >= least and number % each == 0))
+
+
+def _teams(problem: Problem, keys: int) -> tuple[int, int]:
+    """Into how many teams a key head's query heads are divided, and how many teams start abreast."""
+    heads, key_heads = problem.q.shape[1], problem.k.shape[-2]
+    if problem.by_key is not None:  # a plan may have keys that every query sees, which would finish long after the rest
+        return heads // key_heads, heads
+    teams_per_wave = target_of(problem.device).processors / ceil_div(problem.k.shape[:-2].numel(), keys)
+    shares = _least_divisor(heads // key_heads, max(FEWEST_TEAMS, WAVES * teams_per_wave) / key_heads)
+    return shares, _least_divisor(shares * key_heads, 2 * teams_per_wave)
 
 
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gradients of q, k and v, and each row's `delta = sum(out * grad_out) - grad_lse`."""
-    q, k, v = problem.q, problem.k, problem.v
-    tokens, heads, dim = q.shape
-    grad_descriptor = describe(grad_out, TILE.value)
-    aligned_grad = strided(grad_descriptor.base)
-    statistics, sums = lse.new_empty(heads, tokens, 2), lse.new_empty(q.shape)
+    (tokens, heads, dim), (key_heads, value_dim) = problem.q.shape, problem.v.shape[-2:]
+    width, value_width = hopper_configs.widths_for(problem)
+    config, bounds = hopper_configs.BACKWARD[width, value_width], score_bounds(problem, grad_out, grad_lse)
+    q, k, v, grad_out = map(readable, (problem.q, problem.k, problem.v, grad_out))
+    statistics, sums = lse.new_empty(heads, tokens, 2), lse.new_empty(sums_shape(q))
+    block = PREPARED // padded(width)
     launch(
-        _prepare_kernel, ceil_div(tokens * heads, BLOCK), q.device,
-        statistics, sums, Outputs(out.contiguous(), lse.contiguous(), grad_lse.contiguous()), aligned_grad,
-        tokens, heads, dim, BLOCK,
+        _prepare_kernel, ceil_div(tokens, block) * heads, q.device,
+        statistics, sums, Outputs(out.contiguous(), lse.contiguous(), grad_lse.contiguous()), strided(grad_out),
+        tokens, heads, dim, value_dim, block,
     )  # fmt: skip
 
-    # A plan may have keys that every query sees. A program for each query head keeps those from finishing last.
-    by_head = problem.by_key is not None and heads > k.shape[-2]
-    grad_k, grad_v = (lse.new_zeros(x.shape) if by_head else new_gradient(x) for x in (k, v))
-    slots, plan = key_work(problem, KEYS.value)
-    bounds = score_bounds(problem, grad_out, grad_lse)
-    descriptors = describe(q, TILE.value), describe(k, KEYS.value), describe(v, KEYS.value)
+    shares, abreast = _teams(problem, config.keys)
+    turnstiles, copies = None, 1
+    if is_deterministic(problem):
+        turnstiles = lse.new_zeros(1 + slot_count(q, problem.query_offsets, TILE.value) * heads + heads, dtype=torch.int32)
+        copies = shares
+    grad_k, grad_v = (
+        lse.new_zeros(key_heads, copies, *sums_shape(x)[1:]) if shares > 1 else new_gradient(x) for x in (k, v)
+    )
+    slots, plan = key_work(problem, config.keys)
     launch(
-        _backward_kernel, slots * (heads if by_head else k.shape[-2]), q.device,
+        _backward_kernel, slots * shares * key_heads, q.device,
         Gradients(sums, grad_k, grad_v), Statistics(statistics, bounds), slots, plan,
-        grad_descriptor, aligned_grad, *descriptors,
-        *shared_arguments(problem, *(descriptor.base for descriptor in descriptors)), dim, num_warps=4,
+        turnstiles, heads // key_heads // shares, abreast, k.shape[:-2].numel(),
+        describe(grad_out, TILE.value, value_width, PART), strided(grad_out),
+        describe(q, TILE.value, width, PART), describe(k, config.keys, width, PART),
+        describe(v, config.keys, value_width, PART),
+        *shared_arguments(problem, q, k, v), dim, value_dim, width, value_width, *config, num_warps=4,
     )  # fmt: skip
-    del descriptors  # they may hold copies of the inputs
+    del q, k, v, grad_out  # they may be copies
 
-    if by_head:
-        grad_k, grad_v = finish_sums(grad_k, k.dtype), finish_sums(grad_v, v.dtype)
-    return finish_sums(sums, q.dtype, problem.scale), grad_k, grad_v, statistics[..., 1].T
+    if shares > 1:
+        grad_k, grad_v = (x.sum(1) if copies > 1 else x[:, 0] for x in (grad_k, grad_v))
+        grad_k, grad_v = finish_sums(grad_k, problem.k), finish_sums(grad_v, problem.v)
+    return finish_sums(sums, problem.q, problem.scale), grad_k, grad_v, statistics[..., 1].T

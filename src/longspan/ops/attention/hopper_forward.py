@@ -1,4 +1,4 @@
-"""Attention forward on Hopper: one warpgroup loads, and two take 64 queries each. See docs/hopper.md.
+"""Attention forward on Hopper: one warp loads, and warpgroups take 64 queries each. See docs/hopper.md.
 
 A consumer starts two products at once: the scores of the next tile, and the previous tile's weights times its values.
 The softmax of the first then runs while the tensor cores work on the second, and on the other consumer's.
@@ -20,20 +20,21 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from longspan.core.sinks import merged_sink
 from longspan.device.hopper import (
     FLAT,
-    OPERAND,
-    barrier,
     fast_tanh,
+    hide_outside,
     opaque_zero,
     pinned,
     product_layout,
     store_product,
 )
 from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, new_barriers, publish, release, stage_of
-from longspan.device.hopper_storage import Source, describe, fetch
+from longspan.device.hopper_storage import Source, describe, fetch, new_tiles, readable, start_matching, tile_at
 from longspan.device.launch import launch, target_of
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import finish_softmax, softmax_weights
-from longspan.device.visits import Band, Plan, TileRange, in_tiles, is_edge, tile_columns, visible
+from longspan.device.storage import Span
+from longspan.device.visits import Band, Plan, TileRange, in_tiles, is_edge, tile_columns, visible_lanes
+from longspan.ops.attention import hopper_configs
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_tasks import (
     COUNTS,
@@ -47,11 +48,10 @@ from longspan.ops.attention.triton_tasks import (
 )
 
 ROWS = gl.constexpr(64)  # queries per consumer
-KEYS = gl.constexpr(128)
-CONSUMERS = gl.constexpr(2)
 LANES = gl.constexpr(32)  # room for a note: one integer in each lane of a warp
 NOTE_NUMBERS = gl.constexpr(11)  # of which a `Note` uses this many
-BY_LANE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+LOADER_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+CONSUMER_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Note(NamedTuple):
@@ -69,15 +69,15 @@ class Note(NamedTuple):
 class QueryBuffers(NamedTuple):
     """A stage holds one task."""
 
-    tiles: gl.shared_memory_descriptor
+    tiles: gl.tuple  # one for each consumer
     notes: gl.shared_memory_descriptor
 
 
-class KeyBuffers(NamedTuple):
-    """A stage holds one step's operands: a tile's keys, and the values of the tile before it."""
-
-    key_tiles: gl.shared_memory_descriptor
-    value_tiles: gl.shared_memory_descriptor
+class Rings(NamedTuple):
+    q: Ring
+    k: Ring
+    v: Ring
+    order: gl.shared_memory_descriptor
 
 
 class Sources(NamedTuple):
@@ -95,7 +95,7 @@ class Results(NamedTuple):
 @gluon.jit
 def _pack_note(note: Note) -> gl.tensor:
     numbers = (note.head, note.token, note.remaining) + note.tiles + (note.first, note.keys) + note.band
-    lane = gl.arange(0, LANES, BY_LANE)
+    lane = gl.arange(0, LANES, LOADER_LANES)
     lanes = lane * 0
     for index in gl.static_range(len(numbers)):
         lanes = gl.where(lane == index, numbers[index], lanes)
@@ -110,7 +110,7 @@ def _unpack_note(lanes: gl.tensor) -> Note:
     """
     numbers = ()
     for index in gl.static_range(NOTE_NUMBERS):
-        number = gl.sum(gl.where(gl.arange(0, LANES, BY_LANE) == index, lanes, 0), 0)
+        number = gl.sum(gl.where(gl.arange(0, LANES, CONSUMER_LANES) == index, lanes, 0), 0)
         numbers = numbers + (number,)  # type: ignore[assignment]
     head, token, remaining, begin, whole_begin, whole_end, end, first, keys, low, high = numbers  # type: ignore[misc]
     return Note(head, token, remaining, TileRange(begin, whole_begin, whole_end, end), first, keys, Band(low, high))
@@ -118,7 +118,7 @@ def _unpack_note(lanes: gl.tensor) -> Note:
 
 @gluon.jit
 def _send_note(query_ring: Ring, turn: gl.tensor, lanes: gl.tensor) -> gl.tensor:
-    """Returns the stage, which is complete after one more arrival, that of its queries."""
+    """Returns the stage, which is complete once its queries have arrived too."""
     stage = acquire_empty(query_ring, turn)
     query_ring.buffers.notes.index(stage).store(lanes)
     publish(query_ring, stage)
@@ -127,7 +127,7 @@ def _send_note(query_ring: Ring, turn: gl.tensor, lanes: gl.tensor) -> gl.tensor
 
 @gluon.jit
 def _receive_note(query_ring: Ring, turn: gl.tensor) -> gl.tensor:
-    return query_ring.buffers.notes.index(acquire_filled(query_ring, turn)).load(BY_LANE)
+    return query_ring.buffers.notes.index(acquire_filled(query_ring, turn)).load(CONSUMER_LANES)
 
 
 @gluon.jit
@@ -142,46 +142,47 @@ def _head_and_slot(ticket: gl.tensor, slots: gl.tensor, plan: Plan, counts: Coun
 
 
 @gluon.jit
+def _send_tile(
+    source: Source, ring: Ring, turn: gl.tensor, keys: Span, key_head: gl.tensor, tile: gl.tensor, plan: Plan
+) -> None:
+    start, stop = tile_columns(tile, plan, keys.length, ring.buffers[0].shape[1])
+    stage = acquire_empty(ring, turn)
+    target = tile_at(ring.buffers, stage)
+    fetch(source, keys.sequence, key_head, keys.start + start, stop - start, target, ring.filled.index(stage))
+
+
+@gluon.jit
 def _load_tasks(
-    claimed: gl.tensor, slots: gl.tensor, plan: Plan, operands: Operands, counts: Counts, sources: Sources,
-    query_ring: Ring, key_ring: Ring,
-) -> None:  # fmt: skip
-    """The loader. It claims tasks until none is left, and fills both rings."""
-    FINITE: gl.constexpr = plan is not None  # `range_attention` requires finite inputs
+    claimed: gl.tensor, slots: gl.tensor, plan: Plan, operands: Operands, counts: Counts, sources: Sources, rings: Rings
+) -> None:
+    """The loader. It claims tasks until none is left, and fills the rings."""
+    CONSUMERS: gl.constexpr = len(rings.q.buffers.tiles)
+    KEYS: gl.constexpr = rings.k.buffers[0].shape[1]
     ticket, step, served = gl.program_id(0), 0, 0
     while ticket < slots * counts.heads:
         head, slot = _head_and_slot(ticket, slots, plan, counts)
         task = locate_task(operands, counts, plan, slot, CONSUMERS * ROWS)
         keys, band, entries = locate_walk(operands, counts, plan, task, CONSUMERS * ROWS, KEYS)
-        queries, first, sequence, tiles = task.rows, task.first, keys.sequence, in_tiles(entries, plan, KEYS)
+        queries, first, tiles = task.rows, task.first, in_tiles(entries, plan, KEYS)
         note = Note(head, queries.start.to(gl.int32) + first, queries.length - first, tiles, first, keys.length, band)
         if note.remaining > 0:
-            place = _send_note(query_ring, served, _pack_note(note))
-            target, filled = query_ring.buffers.tiles.index(place), query_ring.filled.index(place)
-            fetch(sources.q, sequence, head, note.token, note.remaining, target, filled, FINITE)
+            key_head = head // counts.group
+            if tiles.end > tiles.begin:  # these keys need not wait for the last task's queries to make room
+                _send_tile(sources.k, rings.k, step, keys, key_head, tiles.begin, plan)
+            stage = _send_note(rings.q, served, _pack_note(note))
+            for side in gl.static_range(CONSUMERS):
+                target, filled = tile_at(rings.q.buffers.tiles[side], stage), rings.q.filled.index(stage)
+                fetch(sources.q, 0, head, note.token + side * ROWS, note.remaining - side * ROWS, target, filled)
             served += 1
-
-            # Values trail their keys by one step, so a task has one step more than it has tiles.
-            for tile in range(tiles.begin, gl.where(tiles.end > tiles.begin, tiles.end + 1, tiles.begin)):
-                key_start, key_stop = tile_columns(gl.minimum(tile, tiles.end - 1), plan, keys.length, KEYS)
-                value_start, value_stop = tile_columns(gl.maximum(tile - 1, tiles.begin), plan, keys.length, KEYS)
-                stage = acquire_empty(key_ring, step)
-                barrier()  # a wait knows only its lap's parity, so keep all the loader's warps in the same lap
-                filled = key_ring.filled.index(stage)
-                if tile < tiles.end:
-                    token, count = keys.start + key_start, key_stop - key_start
-                    key_tile = key_ring.buffers.key_tiles.index(stage)
-                    fetch(sources.k, sequence, head // counts.group, token, count, key_tile, filled, FINITE)
-                if tile > tiles.begin:
-                    token, count = keys.start + value_start, value_stop - value_start
-                    value_tile = key_ring.buffers.value_tiles.index(stage)
-                    fetch(sources.v, sequence, head // counts.group, token, count, value_tile, filled, FINITE)
-                # The first step has no values and the last no keys, so arrive in their place.
-                mbarrier.arrive(filled, pred=(tile == tiles.begin) | (tile == tiles.end))
+            for tile in range(tiles.begin, tiles.end):  # keys are used one step ahead of their values
+                if tile + 1 < tiles.end:
+                    _send_tile(sources.k, rings.k, step + 1, keys, key_head, tile + 1, plan)
+                _send_tile(sources.v, rings.v, step, keys, key_head, tile, plan)
                 step += 1
         ticket = gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
     # A note of zeros ends the consumers' work. No queries come with it, so arrive in their place.
-    publish(query_ring, _send_note(query_ring, served, gl.zeros([LANES], gl.int32, BY_LANE)))
+    stage = _send_note(rings.q, served, gl.zeros([LANES], gl.int32, LOADER_LANES))
+    mbarrier.arrive(rings.q.filled.index(stage), count=CONSUMERS)
 
 
 @gluon.jit
@@ -191,8 +192,9 @@ def _fold(tile: gl.tensor, SUM: gl.constexpr) -> gl.tensor:
     They are combined one after another. Triton 3.9's own reduction is a tree, which ptxas does not overlap with the
     exponentials.
     """
+    KEYS: gl.constexpr = tile.shape[1]
     parts = (tile.reshape(ROWS, KEYS // 8, 8).permute(0, 2, 1),)
-    for _ in gl.static_range(4):  # split the 16 columns in halves, until each part is one column
+    for _ in gl.static_range(3 if KEYS == 64 else 4):  # split the columns in halves, until each part is one column
         halves = ()
         for index in gl.static_range(len(parts)):
             pairs = parts[index].reshape(ROWS, 8, 2, parts[index].shape[2] // 2).permute(0, 1, 3, 2)
@@ -216,15 +218,16 @@ def _weigh(
     note: Note, plan: Plan, scoring: Scoring, dtype: gl.constexpr, SIDE: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Cap and mask a tile's scores, then take one step of the online softmax. Returns what `advance_softmax` does."""
+    KEYS: gl.constexpr = scores.shape[1]
     to_base2 = scoring.scale * LOG2_E
     if scoring.softcap is not None:
         scores = fast_tanh(scores * (scoring.scale / scoring.softcap), dtype)
         to_base2 = scoring.softcap * LOG2_E
     if is_edge(tile, note.tiles):
         rows = note.first + SIDE * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))
-        lanes = opaque_zero(tile) + gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))
         start, stop = tile_columns(tile, plan, note.keys, KEYS)
-        scores = gl.where(visible(note.band, rows, start, stop, lanes), scores, -INFINITY)
+        low, high = visible_lanes(note.band, rows, start, stop)
+        scores = hide_outside(scores, low, high)
     row_max = gl.convert_layout(gl.max(_fold(scores, False), 1), running_max.type.layout)
     weights, rescale, running_max = softmax_weights(scores, row_max, to_base2, running_max)
     own_sums = _thread_sums(weights)
@@ -234,62 +237,79 @@ def _weigh(
 
 @gluon.jit
 def _attend_tasks(
-    results: Results, plan: Plan, scoring: Scoring, heads: gl.tensor, query_ring: Ring, key_ring: Ring,
-    SIDE: gl.constexpr,
+    results: Results, plan: Plan, scoring: Scoring, heads: gl.tensor, rings: Rings,
+    VALUE_DIM: gl.constexpr, EARLY: gl.constexpr, ORDERED: gl.constexpr, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     """A consumer. It takes the SIDE-th 64 queries of every task that the loader sends."""
-    key_tiles, value_tiles = key_ring.buffers
-    DIM: gl.constexpr = key_tiles.shape[2]
-    dtype: gl.constexpr = key_tiles.dtype
+    value_tiles = rings.v.buffers[0]
+    KEYS: gl.constexpr = value_tiles.shape[1]
+    VALUE_WIDTH: gl.constexpr = value_tiles.shape[2]
+    dtype: gl.constexpr = value_tiles.dtype
     score_layout: gl.constexpr = product_layout(KEYS)
-    output_layout: gl.constexpr = product_layout(DIM)
+    output_layout: gl.constexpr = product_layout(VALUE_WIDTH)
     by_row: gl.constexpr = gl.SliceLayout(1, output_layout)
     as_operand: gl.constexpr = gl.DotOperandLayout(0, output_layout, 2)
-    zeros = gl.zeros([ROWS, KEYS], gl.float32, score_layout)
-    step, served = 0, 0
-    lanes = _receive_note(query_ring, served)
+    step, served, lap = 0, 0, 0
+    lanes = _receive_note(rings.q, served)
     while _unpack_note(lanes).remaining > 0:
         note = _unpack_note(lanes)
         token, count, tiles = note.token.to(gl.int64) + SIDE * ROWS, note.remaining - SIDE * ROWS, note.tiles
         sink_logit = -INFINITY if results.sink is None else gl.load(results.sink + note.head)
-        query_stage = stage_of(query_ring, served)
-        output = gl.zeros([ROWS, DIM], gl.float32, output_layout)
+        query_stage = stage_of(rings.q, served)
+        output = gl.zeros([ROWS, VALUE_WIDTH], gl.float32, output_layout)
         running_max = gl.full([ROWS], -INFINITY, gl.float32, gl.SliceLayout(1, score_layout))
-        running_sum = _thread_sums(zeros)
+        running_sum = _thread_sums(gl.zeros([ROWS, KEYS], gl.float32, score_layout))
         if tiles.end == tiles.begin:
-            release(query_ring, query_stage)
+            release(rings.q, query_stage)
         else:
             # The first step has only keys.
-            query_tile = query_ring.buffers.tiles.index(query_stage).slice(SIDE * ROWS, ROWS)
-            stage = acquire_filled(key_ring, step)
-            scores = warpgroup_mma(query_tile, key_tiles.index(stage).permute((1, 0)), zeros, use_acc=False)
-            release(key_ring, stage)
-            step += 1
+            query_tiles = rings.q.buffers.tiles[SIDE]
+            stage = acquire_filled(rings.k, step)
+            matching = start_matching(tile_at(query_tiles, query_stage), tile_at(rings.k.buffers, stage))
+            scores = warpgroup_mma_wait(0, [matching])
+            release(rings.k, stage)
             exact, rescale, running_max, running_sum = _weigh(
                 scores, running_max, running_sum, tiles.begin, note, plan, scoring, dtype, SIDE
             )
             weights = gl.convert_layout(exact.to(dtype), as_operand)
+            if EARLY & 2:
+                acquire_filled(rings.v, step)
 
             for tile in range(tiles.begin + 1, tiles.end):
-                stage = acquire_filled(key_ring, step)
-                key_tile, value_tile = key_tiles.index(stage).permute((1, 0)), value_tiles.index(stage)
-                matching = warpgroup_mma(query_tile, key_tile, zeros, use_acc=False, is_async=True)
+                stage = acquire_filled(rings.k, step + 1)
+                query_tile = tile_at(query_tiles, query_stage + opaque_zero(tile) if VALUE_WIDTH > 128 else query_stage)
+                if ORDERED:
+                    mbarrier.wait(rings.order.index(SIDE), (lap + (SIDE == 0)) & 1)
+                matching = start_matching(query_tile, tile_at(rings.k.buffers, stage))
                 output *= gl.convert_layout(pinned(rescale), by_row)[:, None]  # while the scores' product runs
-                mixing = warpgroup_mma(weights, value_tile, output, is_async=True)
+                value_stage = stage_of(rings.v, step) if EARLY & 2 else acquire_filled(rings.v, step)
+                mixing = warpgroup_mma(weights, value_tiles.index(value_stage), output, is_async=True)
+                if ORDERED:
+                    mbarrier.arrive(rings.order.index((SIDE + 1) % rings.order.shape[0]))
+                    lap += 1
+                scores = warpgroup_mma_wait(1, [matching])
+                if EARLY & 1:
+                    release(rings.k, stage)
                 exact, rescale, running_max, running_sum = _weigh(
-                    warpgroup_mma_wait(1, [matching]), running_max, running_sum, tile, note, plan, scoring, dtype, SIDE
+                    scores, running_max, running_sum, tile, note, plan, scoring, dtype, SIDE
                 )
+                if EARLY & 2:
+                    # ptxas moves a product's wait up as far as it can. A barrier's wait stops it below the softmax.
+                    running_sum = pinned(running_sum)
+                    acquire_filled(rings.v, step + 1)
                 output = warpgroup_mma_wait(0, [mixing])
                 weights = gl.convert_layout(exact.to(dtype), as_operand)
-                release(key_ring, stage)
+                release(rings.v, value_stage)
+                if EARLY & 1 == 0:
+                    release(rings.k, stage, JOINED=True)
                 step += 1
 
             # The last step has only values, so the loader may already bring the next queries.
-            release(query_ring, query_stage)
+            release(rings.q, query_stage)
             output *= gl.convert_layout(rescale, by_row)[:, None]
-            stage = acquire_filled(key_ring, step)
+            stage = acquire_filled(rings.v, step)
             output = warpgroup_mma(weights, value_tiles.index(stage), output)
-            release(key_ring, stage)
+            release(rings.v, stage)
             step += 1
 
         if count > 0:
@@ -299,10 +319,10 @@ def _attend_tasks(
             local = gl.arange(0, ROWS, gl.SliceLayout(1, score_layout))
             gl.store(results.lse + place + local * heads, row_lse, local < count)
             normaliser = gl.convert_layout(normaliser, by_row)[:, None]
-            out = results.out + place * DIM
-            store_product(out, heads * DIM, count, gl.where(normaliser == 0, 0.0, output * normaliser))
+            output = gl.where(normaliser == 0, 0.0, output * normaliser)
+            store_product(results.out + place * VALUE_DIM, heads * VALUE_DIM, count, output, VALUE_DIM)
         served += 1
-        lanes = _receive_note(query_ring, served)
+        lanes = _receive_note(rings.q, served)
 
 
 @gluon.jit(do_not_specialize=COUNTS)
@@ -310,51 +330,73 @@ def _forward_kernel(
     results: Results, claimed: gl.tensor, slots: gl.tensor, plan: Plan,
     q_descriptor: gl.tensor, k_descriptor: gl.tensor, v_descriptor: gl.tensor,
     operands: Operands, sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor,
-    heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor, DIM: gl.constexpr,
+    heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor,
+    VALUE_DIM: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr, CONSUMERS: gl.constexpr, KEYS: gl.constexpr,
+    QUERY_STAGES: gl.constexpr, KEY_STAGES: gl.constexpr, VALUE_STAGES: gl.constexpr,
+    EARLY: gl.constexpr, ORDERED: gl.constexpr,
 ) -> None:  # fmt: skip
     """`claimed` starts at 0, and counts the tasks that programs have claimed after their first."""
-    dtype: gl.constexpr = results.out.dtype.element_ty
-    QUERY_STAGES: gl.constexpr = 2 if DIM == 64 else 1
-    KEY_STAGES: gl.constexpr = 4 if DIM == 64 else 3
-    query_ring = Ring(
-        buffers=QueryBuffers(
-            tiles=gl.allocate_shared_memory(dtype, [QUERY_STAGES, CONSUMERS * ROWS, DIM], OPERAND),
-            notes=gl.allocate_shared_memory(gl.int32, [QUERY_STAGES, LANES], FLAT),
+    query_tiles = ()
+    for _ in gl.static_range(CONSUMERS):
+        query_tiles = query_tiles + (new_tiles(q_descriptor, QUERY_STAGES, WIDTH),)  # type: ignore[assignment]
+    rings = Rings(
+        q=Ring(
+            buffers=QueryBuffers(query_tiles, gl.allocate_shared_memory(gl.int32, [QUERY_STAGES, LANES], FLAT)),
+            filled=new_barriers(QUERY_STAGES, 1 + CONSUMERS),  # by the note, and each consumer's queries
+            emptied=new_barriers(QUERY_STAGES, CONSUMERS),
         ),
-        filled=new_barriers(QUERY_STAGES, 2),  # by the note and the queries
-        emptied=new_barriers(QUERY_STAGES, CONSUMERS),
-    )
-    key_ring = Ring(
-        buffers=KeyBuffers(
-            key_tiles=gl.allocate_shared_memory(dtype, [KEY_STAGES, KEYS, DIM], OPERAND),
-            value_tiles=gl.allocate_shared_memory(dtype, [KEY_STAGES, KEYS, DIM], OPERAND),
+        k=Ring(
+            buffers=new_tiles(k_descriptor, KEY_STAGES, WIDTH),
+            filled=new_barriers(KEY_STAGES, 1),
+            emptied=new_barriers(KEY_STAGES, CONSUMERS),
         ),
-        filled=new_barriers(KEY_STAGES, 2),  # by the keys and the values
-        emptied=new_barriers(KEY_STAGES, CONSUMERS),
+        v=Ring(
+            buffers=new_tiles(v_descriptor, VALUE_STAGES, VALUE_WIDTH),
+            filled=new_barriers(VALUE_STAGES, 1),
+            emptied=new_barriers(VALUE_STAGES, CONSUMERS),
+        ),
+        order=new_barriers(CONSUMERS, 1),
     )
     fence_async_shared()  # TMA reaches the barriers through another path than the stores that set them up
     counts = Counts(sequences, query_tokens, key_tokens, heads, group, left, right)
     q, k, v = Source(q_descriptor, operands.q), Source(k_descriptor, operands.k), Source(v_descriptor, operands.v)
     sources = Sources(q, k, v)
-    gl.warp_specialize(
-        [
-            (_attend_tasks, (results, plan, scoring, heads, query_ring, key_ring, gl.constexpr(0))),
-            (_attend_tasks, (results, plan, scoring, heads, query_ring, key_ring, gl.constexpr(1))),
-            (_load_tasks, (claimed, slots, plan, operands, counts, sources, query_ring, key_ring)),
-        ],
-        [4, 4],  # warps of each role after the first
-        [232, 40],  # their registers
-    )
+    # After the roles come the warps of each but the first, and their registers.
+    if CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(0))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(1))),
+                (_load_tasks, (claimed, slots, plan, operands, counts, sources, rings)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(0))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(1))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(2))),
+                (_load_tasks, (claimed, slots, plan, operands, counts, sources, rings)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    _, heads, dim = problem.q.shape
-    rows = CONSUMERS.value * ROWS.value
-    slots, plan = query_work(problem, rows)
+    _, heads, value_dim = out.shape
+    width, value_width = hopper_configs.widths_for(problem)
+    config = hopper_configs.FORWARD[width, value_width]
+    if problem.by_query is not None:  # a plan's tasks have 128 rows
+        config = config._replace(consumers=2)
+    slots, plan = query_work(problem, config.consumers * ROWS.value)
     results = Results(out, lse, merged_sink(problem.sink, torch.float32))
     claimed = out.new_zeros(1, dtype=torch.int32)
-    q, k, v = describe(problem.q, rows), describe(problem.k, KEYS.value), describe(problem.v, KEYS.value)
+    q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
     launch(
-        _forward_kernel, min(slots * heads, target_of(out.device).processors), out.device,
-        results, claimed, slots, plan, q, k, v, *shared_arguments(problem, q.base, k.base, v.base), dim, num_warps=4,
+        _forward_kernel, min(slots * heads, target_of(out.device).processors), out.device, results, claimed, slots, plan,
+        describe(q, ROWS.value, width), describe(k, config.keys, width), describe(v, config.keys, value_width),
+        *shared_arguments(problem, q, k, v), value_dim, width, value_width, *config, num_warps=4,
     )  # fmt: skip

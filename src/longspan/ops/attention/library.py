@@ -8,6 +8,7 @@ from longspan.core.operator import Backward, Operator
 from longspan.core.precision import compute_dtype
 from longspan.core.sinks import sink_gradient
 from longspan.device.obstacles import hopper_obstacle, triton_obstacle
+from longspan.ops.attention import hopper_configs
 from longspan.ops.attention.problem import Problem
 
 # The decoding kernel runs where the others' tiles of queries would be part empty, or too few to fill the GPU.
@@ -27,11 +28,13 @@ def _hopper_limits(problem: Problem) -> str | None:
     q, v = problem.q, problem.v
     if obstacle := hopper_obstacle(q.device):
         return obstacle
-    if q.element_size() != 2 or (q.shape[-1], v.shape[-1]) not in ((64, 64), (128, 128)):
-        return f"it takes 16-bit inputs with head dims of 64 or 128, got {q.dtype} with {q.shape[-1]} and {v.shape[-1]}"
+    dim, value_dim = q.shape[-1], v.shape[-1]
+    if q.element_size() != 2 or dim % 8 or value_dim % 8:
+        return f"it takes 16-bit inputs whose head dims are multiples of 8, got {q.dtype} with {dim} and {value_dim}"
     if problem.scale <= 0:
         return f"it takes a positive scale, got {problem.scale}"
-    return limit_obstacle(("a padded cache's element count", v.numel() if problem.padded else 0, 2**31 - 1))
+    most = max(q.shape[:-1].numel(), v.shape[:-1].numel()) * max(dim, value_dim)
+    return limit_obstacle(("a tensor's element count", most, 2**34 - 16))  # TMA counts 16-byte units in an int32
 
 
 def _not_decoding(problem: Problem) -> str | None:
@@ -50,6 +53,12 @@ def _narrow_or_empty(problem: Problem) -> str | None:
     return None if problem.q.numel() and problem.k.numel() else "its copies need at least one query and one key"
 
 
+def _unordered(problem: Problem) -> str | None:
+    """The order of the atomics can be fixed only along a band, and by a kernel that has a summer."""
+    has_summer = hopper_configs.BACKWARD[hopper_configs.widths_for(problem)].summer_registers > 0
+    return None if has_summer and problem.by_key is None else adds_in_any_order(problem)
+
+
 PORTABLE, HOPPER = (_portable_limits,), (_portable_limits, _hopper_limits)
 FORWARD = Table(
     "attention",
@@ -61,9 +70,7 @@ FORWARD = Table(
 BACKWARD = Table(
     "attention",
     __package__,
-    Kernel(
-        "hopper_backward", "hopper", HOPPER, lambda problem: _narrow_or_empty(problem) or adds_in_any_order(problem)
-    ),
+    Kernel("hopper_backward", "hopper", HOPPER, lambda problem: _narrow_or_empty(problem) or _unordered(problem)),
     Kernel("triton_backward", "triton", PORTABLE),
 )
 

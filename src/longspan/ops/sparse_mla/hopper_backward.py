@@ -263,4 +263,4 @@ def backward(
             grad_q[rows], sums, *sweep, lse[rows], statistics, strided(grad_out[rows]), warps=8,
         )  # fmt: skip
         del ordered, chunk  # before the next chunk's ids are allocated
-    return grad_q, finish_sums(sums, kv.dtype), delta
+    return grad_q, finish_sums(sums.view(1, -1, sums.shape[2]), kv), delta

@@ -2,6 +2,7 @@
 
 One gathers key tiles, one scores them and runs the softmax, and two hold half of the output each.
 Programs are persistent, so one task's output is stored while the next task's keys are scored.
+With too few queries to fill the GPU, each query's ids are split among several tasks, and a second kernel merges them.
 """
 
 from typing import NamedTuple
@@ -32,12 +33,13 @@ from longspan.device.hopper import (
     store_product,
 )
 from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, new_barriers, publish, release, stage_of
-from longspan.device.launch import target_of
+from longspan.device.launch import ceil_div, target_of
 from longspan.device.maths import INFINITY, LOG2_E
+from longspan.device.merge import merge_splits
 from longspan.device.softmax import advance_softmax, finish_softmax
 from longspan.device.storage import Strided, heads_of_token, tokens_of_head
 from longspan.device.tiles import row_addresses
-from longspan.device.visits import cut_at, names_a_key
+from longspan.device.visits import IdList, cut_at, names_a_key
 from longspan.ops.sparse_mla import hopper_ids
 from longspan.ops.sparse_mla.hopper_tasks import (
     TAIL,
@@ -57,6 +59,7 @@ from longspan.ops.sparse_mla.triton_tasks import COUNTS, Indices, Operands, ids_
 HALF = gl.constexpr(VALUES // 2)
 SLACK = gl.constexpr(4)  # how far the running maximum may lag, in base 2; the accumulators then rarely rescale
 ONE = gl.constexpr(0x3F800000)  # the bits of 1.0. Factors lie in 0..1, where floats order as their bits do
+MOST_SPLITS = 16
 ROUNDS = 32  # tasks for each program in one launch, when the keys far outgrow L2
 
 
@@ -64,9 +67,22 @@ class Workload(NamedTuple):
     """Program `p` takes tasks `p`, `p + programs`, and so on. Every role works that out for itself."""
 
     tasks: gl.tensor
-    extents: gl.tensor  # from `hopper_ids.extents`
+    extents: gl.tensor  # from `hopper_ids.extents`; None if the ids are split
+    splits: gl.tensor  # None if they are not
+    share: gl.tensor  # slots in a split
     groups: gl.tensor
     group_heads: gl.tensor
+
+
+class Opened(NamedTuple):
+    """A task, with what its roles need to know."""
+
+    task: Task
+    listed: IdList
+    tiles: gl.tensor  # a task without ids takes one tile of padding
+    solid: gl.tensor  # slots that need no mask
+    place: gl.tensor  # of its first head's result
+    head_step: gl.tensor  # between the places of neighbouring heads
 
 
 class QueryBuffers(NamedTuple):
@@ -91,17 +107,24 @@ class WeightBuffers(NamedTuple):
 
 
 @gluon.jit
-def _extent(workload: Workload, task: Task) -> gl.tensor:
-    """The address of the task's two extents."""
-    return workload.extents + 2 * (task.token * workload.groups + task.group)
+def _heads_of(workload: Workload, number: gl.tensor) -> Task:
+    unsplit = number if workload.splits is None else number // workload.splits
+    return locate_heads(unsplit, workload.groups, workload.group_heads)
 
 
 @gluon.jit
-def _open_task(workload: Workload, number: gl.tensor) -> tuple[Task, gl.tensor, gl.tensor]:
-    """The task, the end of its ids, and its tile count. A task without ids takes one tile of padding."""
-    task = locate_heads(number, workload.groups, workload.group_heads)
-    end = gl.load(_extent(workload, task))
-    return task, end, gl.maximum(gl.cdiv(end, TILE), 1)
+def _open_task(workload: Workload, indices: Indices, number: gl.tensor) -> Opened:
+    task = _heads_of(workload, number)
+    listed = ids_of_row(indices, task.token, task.group)
+    place = task.token * workload.groups * workload.group_heads + task.first_head
+    if workload.splits is None:
+        extents = workload.extents + 2 * (task.token * workload.groups + task.group)
+        listed, solid, head_step = cut_at(listed, gl.load(extents)), gl.load(extents + 1), 1
+    else:
+        split, solid, head_step = number % workload.splits, 0, workload.splits
+        first, place = split * workload.share, place * workload.splits + split
+        listed = IdList(listed.base + first, 1, gl.minimum(listed.end - first, workload.share), listed.key_tokens)
+    return Opened(task, listed, gl.maximum(gl.cdiv(listed.end, TILE), 1), solid, place, head_step)
 
 
 @gluon.jit
@@ -110,8 +133,7 @@ def _gather_keys(workload: Workload, indices: Indices, kv: Strided, key_ring: Ri
     layout: gl.constexpr = gl.SliceLayout(1, copy_layout(4))
     step = 0
     for number in range(gl.program_id(0), workload.tasks, gl.num_programs(0)):
-        task, end, tiles = _open_task(workload, number)
-        listed = cut_at(ids_of_row(indices, task.token, task.group), end)
+        task, listed, tiles, _solid, _place, _head_step = _open_task(workload, indices, number)
         ids = tile_ids(listed, 0, layout)
         for tile in range(tiles):
             present = names_a_key(listed, ids)
@@ -132,7 +154,7 @@ def _gather_keys(workload: Workload, indices: Indices, kv: Strided, key_ring: Ri
 @gluon.jit
 def _copy_queries(workload: Workload, number: gl.tensor, q: Strided, queries: QueryBuffers, DIM: gl.constexpr) -> None:
     """Start copying a task's queries. Past the last task, nothing is read."""
-    task = locate_heads(number, workload.groups, workload.group_heads)
+    task = _heads_of(workload, number)
     head = gl.arange(0, TILE, gl.SliceLayout(1, copy_layout(4)))
     barrier()  # every warp has finished its products with the previous queries
     rows = row_addresses(heads_of_token(q, task.token, 0), task.first_head + head)
@@ -142,10 +164,9 @@ def _copy_queries(workload: Workload, number: gl.tensor, q: Strided, queries: Qu
 @gluon.jit
 def _prefetch_queries(workload: Workload, number: gl.tensor, q: Strided, DIM: gl.constexpr) -> None:
     """Bring a task's queries into L2. Shared memory has no room for them until the task before is scored."""
-    task = locate_heads(number, workload.groups, workload.group_heads)
-    lane = gl.arange(
-        0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0])
-    )  # two threads for a head; each asks for 128 bytes
+    task = _heads_of(workload, number)
+    # Two threads for a head. Each asks for 128 bytes.
+    lane = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
     rows = row_addresses(heads_of_token(q, task.token, 0), task.first_head + gl.minimum(lane // 2, task.heads - 1))
     for first in gl.static_range(0, DIM, 128):
         prefetch(rows + gl.minimum(first + lane % 2 * 64, DIM - 64))
@@ -165,9 +186,7 @@ def _score_keys(
     step, message = 0, 0  # tiles taken, and turns of the weights' ring
     _copy_queries(workload, gl.program_id(0), q, queries, DIM)
     for number in range(gl.program_id(0), workload.tasks, gl.num_programs(0)):
-        task, end, tiles = _open_task(workload, number)
-        listed = cut_at(ids_of_row(indices, task.token, task.group), end)
-        solid = gl.load(_extent(workload, task) + 1)  # slots that need no mask
+        task, listed, tiles, solid, place, head_step = _open_task(workload, indices, number)
         running_max = gl.full([TILE], -INFINITY, gl.float32, by_head)
         running_sum = gl.zeros([TILE], gl.float32, by_head)
         copies_landed()
@@ -203,10 +222,9 @@ def _score_keys(
             publish(weight_ring, stage)
             step, message = step + 1, message + 1
 
-        place = task.token * workload.groups * workload.group_heads + task.first_head + head
         sink_logit = -INFINITY if sink is None else gl.load(sink + task.first_head + head, head < task.heads, 0.0)
         normaliser, row_lse = finish_softmax(running_max, running_sum, sink_logit)
-        gl.store(lse + place, row_lse, head < task.heads)
+        gl.store(lse + place + head * head_step, row_lse, head < task.heads)
         stage = acquire_empty(weight_ring, message)
         shared_factors.store(normaliser)
         publish(weight_ring, stage)
@@ -215,13 +233,15 @@ def _score_keys(
 
 
 @gluon.jit
-def _mix_values(workload: Workload, key_ring: Ring, weight_ring: Ring, out: gl.tensor, SIDE: gl.constexpr) -> None:
+def _mix_values(
+    workload: Workload, indices: Indices, key_ring: Ring, weight_ring: Ring, out: gl.tensor, SIDE: gl.constexpr
+) -> None:
     """An accumulator. It sums the weighted values for the SIDE-th half of the output's features, and stores them."""
     shared_weights, shared_factors = weight_ring.buffers
     layout: gl.constexpr = product_layout(128)
     step, message = 0, 0
     for number in range(gl.program_id(0), workload.tasks, gl.num_programs(0)):
-        task, _end, tiles = _open_task(workload, number)
+        task, _listed, tiles, _solid, place, head_step = _open_task(workload, indices, number)
         output = gl.zeros([TILE, HALF], gl.float32, layout)
         for _tile in range(tiles):
             stage = acquire_filled(weight_ring, message)
@@ -240,13 +260,13 @@ def _mix_values(workload: Workload, key_ring: Ring, weight_ring: Ring, out: gl.t
         output *= shared_factors.load(gl.SliceLayout(1, layout))[:, None]  # the normaliser
         release(weight_ring, stage)
         message += 1
-        place = task.token * workload.groups * workload.group_heads + task.first_head
-        store_product(out + place * VALUES + SIDE * HALF, VALUES, task.heads, output)
+        store_product(out + place * VALUES + SIDE * HALF, head_step * VALUES, task.heads, output)
 
 
-@gluon.jit(do_not_specialize=[*COUNTS, "tasks"])
+@gluon.jit(do_not_specialize=[*COUNTS, "tasks", "splits", "share"])
 def _forward_kernel(
-    out: gl.tensor, lse: gl.tensor, sink: gl.tensor, tasks: gl.tensor, extents: gl.tensor,
+    out: gl.tensor, lse: gl.tensor, sink: gl.tensor, tasks: gl.tensor,
+    extents: gl.tensor, splits: gl.tensor, share: gl.tensor, slots: gl.tensor,
     operands: Operands, id_base: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -271,13 +291,13 @@ def _forward_kernel(
         filled=new_barriers(1, 1),  # by the scorer
         emptied=new_barriers(1, 2),  # by both accumulators
     )
-    workload = Workload(tasks, extents, groups, group_heads)
-    indices = Indices(id_base, token_stride, group_stride, 1, 0, key_tokens)  # the extents give each row's slots
+    workload = Workload(tasks, extents, splits, share, groups, group_heads)
+    indices = Indices(id_base, token_stride, group_stride, 1, slots, key_tokens)
     gl.warp_specialize(
         [
             (_score_keys, (workload, indices, operands.q, queries, key_ring, weight_ring, lse, sink, scale, DIM)),
-            (_mix_values, (workload, key_ring, weight_ring, out, gl.constexpr(0))),
-            (_mix_values, (workload, key_ring, weight_ring, out, gl.constexpr(1))),
+            (_mix_values, (workload, indices, key_ring, weight_ring, out, gl.constexpr(0))),
+            (_mix_values, (workload, indices, key_ring, weight_ring, out, gl.constexpr(1))),
             (_gather_keys, (workload, indices, operands.kv, key_ring, DIM)),
         ],
         [4, 4, 4],  # warps of each role after the first
@@ -285,14 +305,30 @@ def _forward_kernel(
     )
 
 
+def _forward_in_splits(problem: Problem, out: Tensor, lse: Tensor, sink: Tensor | None, most_splits: int) -> None:
+    slots = problem.indices.shape[2]
+    share = ceil_div(slots, most_splits * TILE.value) * TILE.value
+    (tokens, heads, value_dim), splits = out.shape, ceil_div(slots, share)
+    partial_out, partial_lse = lse.new_empty(tokens, heads, splits, value_dim), lse.new_empty(tokens, heads, splits)
+    tasks = task_count(problem) * splits
+    launch_on(_forward_kernel, tasks, problem, partial_out, partial_lse, None, tasks, None, splits, share, slots, warps=4)
+    merge_splits(out, lse, sink, partial_out, partial_lse, MOST_SPLITS if splits > 8 else 8)
+
+
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    kv, processors = aligned(problem.kv), target_of(out.device).processors
-    extents, sink = hopper_ids.extents(problem.indices, len(kv)), merged_sink(problem.sink, torch.float32)
+    processors, sink = target_of(out.device).processors, merged_sink(problem.sink, torch.float32)
+    slots = problem.indices.shape[2]
+    splits = min(processors // max(task_count(problem), 1), slots // (2 * TILE.value), MOST_SPLITS)
+    if splits > 1:
+        _forward_in_splits(problem, out, lse, sink, splits)
+        return
+    kv = aligned(problem.kv)
+    extents = hopper_ids.extents(problem.indices, len(kv))
     # Programs that start together read the same band of keys, and share it in L2. Over time they drift apart, and a
     # new launch lines them up again.
     size = len(out) * ROUNDS * processors // max(task_count(problem), 1) if far_outgrows_cache(kv) else len(out)
     for rows in token_chunks(problem, size):
         chunk = problem._replace(q=problem.q[rows], kv=kv, indices=problem.indices[rows])
         tasks = task_count(chunk)
-        own = (out[rows], lse[rows], sink, tasks, extents[rows])
+        own = (out[rows], lse[rows], sink, tasks, extents[rows], None, None, slots)
         launch_on(_forward_kernel, min(tasks, processors), chunk, *own, warps=4)

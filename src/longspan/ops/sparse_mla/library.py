@@ -10,7 +10,7 @@ from longspan.core.sinks import sink_gradient
 from longspan.device.obstacles import hopper_obstacle, triton_obstacle
 from longspan.ops.sparse_mla.problem import Problem
 
-FEWEST_SPLITS = 6  # with fewer, the Hopper kernel is faster, though it leaves processors idle
+FEWEST_SPLITS = 32  # with fewer, the Hopper kernel is faster
 
 
 def _portable_limits(problem: Problem) -> str | None:
@@ -35,7 +35,7 @@ def _too_few_queries(problem: Problem) -> str | None:
     from longspan.ops.sparse_mla.triton_forward import tiles_and_splits
 
     if problem.backend is None and tiles_and_splits(problem)[1] >= FEWEST_SPLITS:
-        return "so few queries fill the GPU only if their ids are split, as the portable kernel does"
+        return "so few queries fill the GPU only with the portable kernel's small tiles"
     return None
 
 
