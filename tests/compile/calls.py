@@ -105,18 +105,20 @@ def quantize(architecture):
 
 def hopper(architecture):
     """Each choice that shapes these kernels, at least once. variants.py traces all their combinations."""
-    for dim, dtype, layout, softcap in (
-        (64, torch.bfloat16, "packed", None),
-        (128, torch.bfloat16, "packed", None),
-        (128, torch.bfloat16, "plan", 30.0),
-        (128, torch.float16, "padded with spans", 30.0),
-        (64, torch.float16, "one sequence", None),
+    for dim, dtype, layout, options in (
+        (64, torch.bfloat16, "packed", {"sink": True}),
+        (128, torch.bfloat16, "packed", {"sink": True, "key_heads": 4, "deterministic": True}),
+        (128, torch.bfloat16, "plan", {"softcap": 30.0}),
+        (128, torch.float16, "padded with spans", {"softcap": 30.0}),
+        (40, torch.float16, "one sequence", {}),
+        ((192, 128), torch.bfloat16, "packed", {"key_heads": 4}),
+        (256, torch.bfloat16, "packed", {"softcap": 30.0, "deterministic": True}),
     ):
-        attend("hopper", dtype, dim, layout, softcap=softcap, sink=layout == "packed")
-    ids = torch.zeros(64, 1, 2048, dtype=torch.int32)
-    for dim, dtype, sink in ((576, torch.bfloat16, None), (512, torch.float16, empty(64))):
-        q = empty(64, 64, dim, dtype=dtype)
-        out = longspan.sparse_mla(q, q[:, :1], ids, scale=0.1, value_dim=512, sink=sink, backend="hopper")
+        attend("hopper", dtype, dim, layout, **options)
+    ids = torch.zeros(128, 1, 2048, dtype=torch.int32)
+    for queries, dim, dtype, sink in ((128, 576, torch.bfloat16, None), (16, 512, torch.float16, empty(64))):
+        q = empty(queries, 64, dim, dtype=dtype)
+        out = longspan.sparse_mla(q, q[:, :1], ids[:queries], scale=0.1, value_dim=512, sink=sink, backend="hopper")
         out.backward(out.detach())
     q, k = empty(128, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
     longspan.select_topk(q, k, empty(128, 32), ids[0, 0, :128], ids[0, 0, :128], 2048, backend="hopper")

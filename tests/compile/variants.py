@@ -27,27 +27,31 @@ def combinations(**choices):
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
-def attend(backend, dtype, dim, layout, softcap=None, sink=False, queries=256, keys=256, scale=0.1):
-    q, k = empty(queries, 4, dim, dtype=dtype), empty(keys, 2, dim, dtype=dtype)
-    options = {"scale": scale, "softcap": softcap, "sink": empty(4) if sink else None, "backend": backend}
+def attend(backend, dtype, dim, layout, sink=False, queries=256, keys=256, key_heads=2, **options):
+    """`dim` may be a pair: that of the keys, and that of the values."""
+    dim, value_dim = dim if isinstance(dim, tuple) else (dim, dim)
+    q, k = empty(queries, 4, dim, dtype=dtype), empty(keys, key_heads, dim, dtype=dtype)
+    options = {"scale": 0.1, "sink": empty(4) if sink else None, "backend": backend} | options
     if layout != "one sequence" and layout != "plan":
         options["cu_seqlens_q"] = torch.tensor([0, queries])
     if layout.startswith("padded"):
         k, options["key_spans"] = k[None], torch.tensor([[0, keys]]) if layout.endswith("spans") else None
     if layout == "plan":
         ranges = torch.tensor([[0, 200]])
-        out = longspan.range_attention(q, k, k, longspan.plan_ranges(ranges, ranges, queries, keys), **options)
+        out = longspan.range_attention(q, k, k[..., :value_dim], longspan.plan_ranges(ranges, ranges, queries, keys), **options)
     else:
-        out = longspan.attention(q, k, k, **options)
+        out = longspan.attention(q, k, k[..., :value_dim], **options)
     if queries == keys:
         out.backward(out.detach())
 
 
 def attention():
     for backend, dtypes in DTYPES.items():
-        dims = (64, 128) if backend == "hopper" else (48,)
-        for each in combinations(dtype=dtypes, dim=dims, layout=LAYOUTS, softcap=(None, 30.0), sink=YES_NO):
-            attend(backend, **each)
+        for each in combinations(dtype=dtypes, layout=LAYOUTS, softcap=(None, 30.0), sink=YES_NO):
+            attend(backend, dim=128 if backend == "hopper" else 48, **each)
+    for dim, key_heads, deterministic in itertools.product((40, 72, (136, 104), 256), (1, 4), YES_NO):
+        dtype, softcap = HALVES[deterministic], 30.0 if key_heads == 1 else None
+        attend("hopper", dtype, dim, "packed", key_heads=key_heads, softcap=softcap, deterministic=deterministic)
     for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(256, 4096)):
         for queries in (1, 64):
             attend("triton", torch.bfloat16, 64, queries=queries, **each)
@@ -61,7 +65,7 @@ def sparse_mla():
     for backend, dtypes in DTYPES.items():
         portable = backend == "triton"
         for dtype, dim, sink, queries, deterministic in itertools.product(
-            dtypes, (512, 576), YES_NO, (1, 512)[not portable :], YES_NO[: 1 + portable]
+            dtypes, (512, 576), YES_NO, (1, 512), YES_NO[: 1 + portable]
         ):
             q, ids = empty(queries, 64, dim, dtype=dtype), torch.zeros(queries, 1, 512, dtype=torch.int32)
             options = {"sink": empty(64) if sink else None, "deterministic": deterministic, "backend": backend}

@@ -11,15 +11,17 @@ from tests.fuzz.draws import Kind
 from tests.support.compare import assert_matches_oracle, sink_terms
 from tests.support.roundings import attention_terms, logit_drift
 
+HOPPER_DIMS = ((64, 64), (128, 128), (128, 128), (192, 128), (256, 256), (72, 72), (32, 48), (160, 200))
 OTHER_DIMS = (5, 8, 24, 32, 40, 64, 72, 96, 128, 192, 200, 256)
 
 
 def _traits(draws, dealt):
     usual = dealt.backend == "hopper" or draws.chance(0.7 if dealt.backend is None else 0.2)
-    dim = draws.one_of(64, 128) if usual else draws.choice(OTHER_DIMS)
+    dim = draws.choice(OTHER_DIMS)
+    dim, value_dim = draws.choice(HOPPER_DIMS) if usual else (dim, dim if draws.chance(0.4) else draws.choice(OTHER_DIMS))
     return {
         "dim": dim,
-        "value_dim": dim if usual or draws.chance(0.4) else draws.choice(OTHER_DIMS),
+        "value_dim": value_dim,
         "heads": (draws.one_of(1, 2, 3), draws.one_of(1, 2, 3, 4, 8)),  # of keys; of queries to each
         "sink": draws.chance(0.6),
         "softcap": dealt.turn % 3 == 0,

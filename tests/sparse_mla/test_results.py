@@ -39,6 +39,15 @@ def test_shapes_and_dtypes(site, heads, groups, dim, value_dim, dtype):
     check(site, inputs, random_ids(site, inputs, count), value_dim=value_dim)
 
 
+@on("hopper")
+@pytest.mark.parametrize(("queries", "groups", "count"), [(1, 1, 2048), (3, 2, 257), (11, 1, 1300), (30, 1, 700)])
+def test_few_queries_whose_ids_are_split(site, queries, groups, count):
+    inputs = operands(site, queries, 900, 72 * groups, groups)
+    ids = random_ids(site, inputs, count)
+    ids[0, :, : count // 2], ids[1::3] = -1, -1  # whole splits of padding, and rows of nothing else
+    check(site, inputs, ids)
+
+
 @everywhere
 @pytest.mark.parametrize(("heads", "groups"), [(1, 1), (8, 1), (9, 3)])
 def test_few_heads_and_groups(site, heads, groups):
