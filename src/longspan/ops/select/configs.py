@@ -5,12 +5,17 @@ from dataclasses import dataclass
 from longspan.core.tables import look_up
 
 GROUP = 8  # keys that share one stored maximum: a 32-byte sector of scores
-DECODE_QUERIES = 64  # calls with at most this many queries use the decode tiles
+STEP = GROUP * GROUP  # a row's scores begin and end at multiples of this many keys: a sector of maxima
+WORDS = 32  # places in the workspace are passed in this unit, so that the compiler knows their alignment
+DECODE_QUERIES = 64  # calls with at most this many queries use only the decode tiles
+TILE = 64  # rows that a plan gives to one scoring kernel or the other
+LEDGER_ROWS = 1024  # the most that a plan covers
+LEDGER_WORDS = 4 * LEDGER_ROWS + 128
 
 
 @dataclass(frozen=True)
 class Tiles:
-    queries: int  # 1 selects the kernel that lays one query's heads along the tile
+    queries: int  # 1 or 4 selects the kernel that scores teams of that size
     keys: int
     warps: int
     stages: int
@@ -32,12 +37,13 @@ PORTABLE = {
     (2, 256): Config(Tiles(32, 64, 4, 2), Tiles(1, 32, 4, 1)),
     (4, 256): Config(Tiles(16, 32, 4, 1), Tiles(16, 32, 4, 1)),  # 128 float32 heads do not fit at once
 }
+# Teams of 4 may stand in for tiles in one call. Give them only to a GPU on which the tests find their bits equal.
 TUNED = {
     "sm_90": {
-        (1, 128): Config(Tiles(64, 128, 4, 3, registers=168), Tiles(1, 64, 4, 3, 4), descriptors=True),
-        (2, 128): Config(Tiles(64, 128, 4, 3), Tiles(1, 64, 4, 3, 4), descriptors=True),
+        (1, 128): Config(Tiles(64, 128, 4, 3, registers=168), Tiles(4, 64, 4, 4, 3), descriptors=True),
+        (2, 128): Config(Tiles(64, 128, 4, 3), Tiles(4, 64, 4, 4, 3), descriptors=True),
     },
-    "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(1, 1024, 4, 1)) for size in (1, 2, 4)},
+    "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(4, 1024, 4, 1)) for size in (1, 2, 4)},
 }
 # Warps of the choice kernel where its own count does not suit. Ampere and Blackwell spill with fewer, and
 # 16 warps of 64 threads are all that an AMD program may have.

@@ -72,12 +72,12 @@ def _places(flags: gl.tensor) -> gl.tensor:
 
 @gluon.jit(do_not_specialize=COUNTS)
 def choose_kernel(
-    workspace: gl.tensor, row_step: gl.tensor, panel_step: gl.tensor, panel_start: gl.tensor, first: gl.tensor,
-    ranges: Ranges, keys: gl.tensor, topk: gl.tensor,
+    workspace: gl.tensor, ranges: Ranges, keys: gl.tensor, topk: gl.tensor, score_all: gl.tensor, first: gl.tensor,
+    rows: gl.tensor, row_words: gl.tensor, room: gl.tensor, planned: gl.tensor, turn: gl.tensor,
     ids: gl.tensor, id_scores: gl.tensor, LIST: gl.constexpr, GROUPED: gl.constexpr, MERGED: gl.constexpr,
 ) -> None:  # fmt: skip
-    chunk = Chunk(workspace, row_step, panel_step, panel_start, first, ranges, keys, topk)
-    choose_row(chunk, ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count_flags)
+    chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
+    choose_row(chunk, turn, ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count_flags)
 
 
 def launch_options(width: int, decoding: bool) -> dict[str, int]:

@@ -18,14 +18,13 @@ from longspan.device.maths import INFINITY
 from longspan.ops.select.triton_tasks import (
     COUNTS,
     GROUP,
-    WORDS,
     Chunk,
     Ranges,
+    Window,
     mark_absent,
     needs_groups,
     row_range,
-    within_panel,
-    workspace_row,
+    window_of,
 )
 
 INTERPOLATIONS = tl.constexpr(16)  # smooth scores need about 8; bisection then ends within 32 more
@@ -131,110 +130,133 @@ def _choose_in_groups(
 
 
 @triton.jit
-def _merge(
-    ids: tl.tensor, kept_scores: tl.tensor, kept: tl.tensor,
-    winners: tl.tensor, scores_by_id: tl.tensor, found: tl.tensor, topk: tl.tensor,
+def merge(
+    ids: tl.tensor, kept_scores: tl.tensor, kept: tl.tensor, run: Run, listed: tl.tensor, topk: tl.tensor,
     LIST: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fold a panel's `found` winners into the `kept` ones of earlier panels, whose ids are lower."""
+    """Fold up to LIST keys into the `kept` winners, whose ids are lower.
+
+    They are the run's. If `listed` is not None, it holds their ids, and `low..high` are places in it.
+    """
     lane = LANES(2 * LIST, 4)
-    old, new = lane < kept, (lane >= LIST) & (lane < LIST + found)
-    key = tl.load(tl.where(old, ids + lane, winners + (lane - LIST)), old | new, 0)
-    values = tl.load(tl.where(old, kept_scores + lane, scores_by_id + key), old | new, float("nan"))
+    place = run.low + lane - LIST
+    old, new = lane < kept, (lane >= LIST) & (place < run.high)
+    if listed is None:
+        key = tl.where(old, tl.load(ids + lane, old, 0), place + run.bias)
+    else:
+        key = tl.load(tl.where(old, ids + lane, listed + place), old | new, 0)
+    values = tl.load(tl.where(old, kept_scores + lane, run.source + (key - run.bias)), old | new, float("nan"))
     tl.debug_barrier()  # every thread has read the kept ones before any overwrites them
-    flags = _winners(values, kept + found, topk, PLACES, COUNT)
-    places = PLACES(flags)
-    tl.store(ids + places, key, flags)
-    tl.store(kept_scores + places, values, flags)
+    flags = _winners(values, kept + run.high - run.low, topk, PLACES, COUNT)
+    slots = PLACES(flags)
+    tl.store(ids + slots, key, flags)
+    tl.store(kept_scores + slots, values, flags)
+
+
+@triton.jit
+def kept_scores_of(window: Window) -> tl.tensor:
+    return window.scores + window.room + window.room // GROUP
+
+
+@triton.jit
+def _choose_in_panel(
+    window: Window, low: tl.tensor, high: tl.tensor, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor,
+    LIST: tl.constexpr, GROUPED: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """List the ids of the best of a window's keys `low..high`. Returns how many."""
+    # Few keys are chosen among directly, and more by their groups' maxima first.
+    grouped = needs_groups(low, high, LIST)
+    run_low, run_high = tl.where(grouped, low // GROUP, low), tl.where(grouped, tl.cdiv(high, GROUP), high)
+    source, bias = window.scores + tl.where(grouped, window.room, 0), tl.where(grouped, 0, window.origin)
+    run = Run(source, run_low, run_high, bias)
+    span = run_high - run_low // GROUP * GROUP
+    if span <= 2 * LIST:
+        found = _choose_in_run(run, floor, topk, winners, 2 * LIST, LANES, PLACES, COUNT)
+    elif span <= 4 * LIST:
+        found = _choose_in_run(run, floor, topk, winners, 4 * LIST, LANES, PLACES, COUNT)
+    else:
+        found = _choose_in_run(run, floor, topk, winners, GROUP * LIST, LANES, PLACES, COUNT)
+    tl.debug_barrier()  # the list is complete before other threads read it
+    if GROUPED and grouped:
+        scores, origin = window.scores, window.origin
+        found = _choose_in_groups(scores, found, floor, topk, winners, origin, LIST, LANES, PLACES, COUNT)
+        tl.debug_barrier()
+    return found
 
 
 @triton.jit
 def choose_row(
-    chunk: Chunk, ids: tl.tensor, id_scores: tl.tensor, LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr,
+    chunk: Chunk, turn: tl.tensor, ids: tl.tensor, id_scores: tl.tensor,
+    LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr,
     LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write one row's `ids` and, unless that is None, their `id_scores`.
 
-    LIST is at least `topk`. GROUPED says that the panel is long enough to have maxima, and MERGED that there are
-    several panels.
+    LIST is at least `topk`. GROUPED says that a window may be long enough to have maxima, and MERGED that a row may take
+    more than one turn or panel.
     """
-    panel_start, panel, topk = chunk.panel_start, chunk.panel_step * WORDS, chunk.topk
+    PANEL: tl.constexpr = GROUP * GROUP * LIST
     local = tl.num_programs(0) - 1 - tl.program_id(0)  # under causal ranges, the longest rows first
+    start, end = row_range(chunk, local)
+    window, topk = window_of(chunk, local, turn), chunk.topk
+    scores, origin = window.scores, window.origin
     row = (chunk.first + local).to(tl.int64)
-    start, end = row_range(chunk, row)
-    low, high = within_panel(chunk, start), within_panel(chunk, end)
-    scores = workspace_row(chunk, local)
     ids += row * topk
     slot = LANES(LIST, 1)
 
     if end - start <= topk:  # every key wins
-        tl.store(ids + slot, tl.where(slot < end - start, start + slot, -1), slot < topk)
-        if id_scores is not None:
-            position = start - panel_start + slot
-            here = (position >= low) & (position < high)
-            padding = (slot >= end - start) & (slot < topk)
-            tl.store(id_scores + row * topk + slot, tl.load(scores + position, here, -INFINITY), here | padding)
-    elif high > low:
-        winners = ids
+        if turn == 0:
+            tl.store(ids + slot, tl.where(slot < end - start, start + slot, -1), slot < topk)
+            if id_scores is not None:
+                best = tl.load(scores + window.low + slot, slot < end - start, -INFINITY)
+                tl.store(id_scores + row * topk + slot, best, slot < topk)
+    elif window.high > 0:
         if MERGED:
-            winners, kept_scores = (scores + panel).to(tl.pointer_type(tl.int32)), scores + panel + panel // GROUP
-            kept = tl.minimum(tl.maximum(panel_start - start, 0), topk)
-            # Once topk are kept, a later key must beat the worst of them. Until then the floor is NaN, which bars none.
-            floor = mark_absent(tl.min(tl.load(kept_scores + slot, slot < kept, INFINITY), 0), kept == topk)
+            merges, kept_scores = end - start > tl.minimum(window.high, PANEL) - window.low, kept_scores_of(window)
+            winners = tl.where(merges, (scores + window.room).to(tl.pointer_type(tl.int32)), ids)
+            for panel in range(0, window.high, PANEL):
+                low, high = tl.maximum(window.low, panel), tl.minimum(window.high, panel + PANEL)
+                # After the first panel, a key must beat the worst of those kept. A floor of NaN bars none.
+                kept, floor = tl.where(origin + panel > start, topk, 0), float("nan")
+                if kept > 0:
+                    floor = tl.min(tl.load(kept_scores + slot, slot < topk, INFINITY), 0)
+                found = _choose_in_panel(window, low, high, floor, topk, winners, LIST, GROUPED, LANES, PLACES, COUNT)
+                if merges:
+                    run = Run(scores, 0, found, origin)
+                    merge(ids, kept_scores, kept, run, winners, topk, LIST, LANES, PLACES, COUNT)
+                    tl.debug_barrier()
         else:
-            floor: tl.constexpr = None  # type: ignore[no-redef]
-
-        # A short row chooses among its scores, a long one among its groups' maxima.
-        grouped = needs_groups(low, high, LIST)
-        run_low, run_high = tl.where(grouped, low // GROUP, low), tl.where(grouped, tl.cdiv(high, GROUP), high)
-        source, bias = scores + tl.where(grouped, chunk.panel_step, 0) * WORDS, tl.where(grouped, 0, panel_start)
-        run = Run(source, run_low, run_high, bias)
-        span = run_high - run_low // GROUP * GROUP
-        if span <= 2 * LIST:
-            found = _choose_in_run(run, floor, topk, winners, 2 * LIST, LANES, PLACES, COUNT)
-        elif span <= 4 * LIST:
-            found = _choose_in_run(run, floor, topk, winners, 4 * LIST, LANES, PLACES, COUNT)
-        else:
-            found = _choose_in_run(run, floor, topk, winners, GROUP * LIST, LANES, PLACES, COUNT)
-        tl.debug_barrier()  # the list is complete before other threads read it
-        if GROUPED and grouped:
-            found = _choose_in_groups(scores, found, floor, topk, winners, panel_start, LIST, LANES, PLACES, COUNT)
-            tl.debug_barrier()
-
-        if MERGED:
-            _merge(ids, kept_scores, kept, winners, scores - panel_start, found, topk, LIST, LANES, PLACES, COUNT)
-            tl.debug_barrier()
+            _choose_in_panel(window, window.low, window.high, None, topk, ids, LIST, GROUPED, LANES, PLACES, COUNT)
         if id_scores is not None:
+            sources = scores + (tl.load(ids + slot, slot < topk, 0) - origin)
             if MERGED:
-                best = tl.load(kept_scores + slot, slot < topk)
-            else:
-                best = tl.load(scores + tl.load(ids + slot, slot < topk, 0), slot < topk)
-            tl.store(id_scores + row * topk + slot, best, slot < topk)
+                sources = tl.where(merges, kept_scores + slot, sources)
+            tl.store(id_scores + row * topk + slot, tl.load(sources, slot < topk), slot < topk)
 
 
 @triton.jit
-def _lanes(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+def lanes(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     return tl.arange(0, SIZE)
 
 
 @triton.jit
-def _count_flags(flags: tl.tensor) -> tl.tensor:
+def count_flags(flags: tl.tensor) -> tl.tensor:
     return tl.sum(flags.to(tl.int32))
 
 
 @triton.jit
-def _places(flags: tl.tensor) -> tl.tensor:
+def places(flags: tl.tensor) -> tl.tensor:
     return tl.cumsum(flags.to(tl.int32)) - flags.to(tl.int32)
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def choose_kernel(
-    workspace: tl.tensor, row_step: tl.tensor, panel_step: tl.tensor, panel_start: tl.tensor, first: tl.tensor,
-    ranges: Ranges, keys: tl.tensor, topk: tl.tensor,
+    workspace: tl.tensor, ranges: Ranges, keys: tl.tensor, topk: tl.tensor, score_all: tl.tensor, first: tl.tensor,
+    rows: tl.tensor, row_words: tl.tensor, room: tl.tensor, planned: tl.tensor, turn: tl.tensor,
     ids: tl.tensor, id_scores: tl.tensor, LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr,
 ) -> None:  # fmt: skip
-    chunk = Chunk(workspace, row_step, panel_step, panel_start, first, ranges, keys, topk)
-    choose_row(chunk, ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count_flags)
+    chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
+    choose_row(chunk, turn, ids, id_scores, LIST, GROUPED, MERGED, lanes, places, count_flags)
 
 
 def launch_options(width: int, decoding: bool) -> dict[str, int]:

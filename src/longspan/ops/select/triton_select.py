@@ -1,48 +1,153 @@
-"""The selector's kernel schedule: score a chunk of queries on a panel of keys, then choose.
+"""Launching the selector's kernels: each turn of the schedule is planned if need be, scored, and chosen from."""
 
-A panel holds as many keys as one program can choose among: GROUP * GROUP times the width of a list of winners. Longer
-rows take several panels, whose winners are merged into those found so far.
-"""
-
+import dataclasses
 import importlib
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from longspan.device.launch import Series, ceil_div, target_of
+from longspan.device.launch import Series, ceil_div, launch, padded, target_of
+from longspan.device.storage import strided
+from longspan.device.tiles import Rows
 from longspan.ops.select import configs
-from longspan.ops.select.configs import GROUP
-from longspan.ops.select.problem import Problem, allocated
-from longspan.ops.select.triton_score import Scorer
-from longspan.ops.select.triton_tasks import Workspace
+from longspan.ops.select.configs import GROUP, LEDGER_ROWS, LEDGER_WORDS, STEP, TILE, WORDS
+from longspan.ops.select.problem import Problem
+from longspan.ops.select.schedule import Schedule, Survey, Turn
+from longspan.ops.select.triton_finish import finish_kernel
+from longspan.ops.select.triton_plan import plan_kernel, survey_kernel
+from longspan.ops.select.triton_score import Factors, Operands, score_kernel
+from longspan.ops.select.triton_tasks import Ranges
+from longspan.ops.select.triton_teams import teams_kernel
+
+MOST_TEAM_HEADS = 64  # four queries with more do not fit a program's registers
+PLANNED_PROGRAMS = 6  # that score tiles, for each processor. Few, because they often find nothing to do
+PLAN_WARPS = 8
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    *outer, inner = tensor.stride()
+    steps = [stride * tensor.element_size() for stride in outer]
+    return inner == 1 and tensor.data_ptr() % 16 == 0 and all(step > 0 and step % 16 == 0 for step in steps)
+
+
+def _suits_descriptors(problem: Problem) -> bool:
+    """Whether TMA can read a head of the queries, and the keys, as whole tiles."""
+    q, k = problem.q, problem.k
+    return q.stride(1) == q.shape[2] == padded(q.shape[2], 32) and _is_aligned(q) and _is_aligned(k)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.accelerator.device_index(device.index):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _series(kernel: object, device: torch.device, tiles: configs.Tiles) -> Series:
+    limit = {} if tiles.registers is None else {"maxnreg": tiles.registers}
+    return Series(kernel, device, num_warps=tiles.warps, num_stages=tiles.stages, **limit)
+
+
+class _Launcher:
+    """The kernels and arguments that every turn of one call shares."""
+
+    def __init__(self, problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
+        q, k, weights, k_scale = problem.q, problem.k, problem.weights, problem.k_scale
+        (queries, heads, dim), keys, size = q.shape, k.shape[0], q.element_size()
+        self.problem, self.device, self.outputs = problem, q.device, (ids, scores)
+        architecture, self.processors = target_of(self.device)
+        config, decoding = configs.config_for(architecture, size, dim), queries <= configs.DECODE_QUERIES
+
+        # Which of the two scoring kernels the call may use, with their tiles.
+        teams = config.decode if config.decode.queries <= 4 else None
+        if teams and heads > MOST_TEAM_HEADS:
+            teams = dataclasses.replace(teams, queries=1)
+        self.teams = teams if teams and (decoding or teams.queries == 4) else None
+        self.tiles = None if decoding and teams else config.decode if decoding else config.score
+        self.descriptors = config.descriptors
+        self.schedule = Schedule(problem, self.teams is not None, self.tiles.queries if self.tiles else 1)
+
+        self.workspace = q.new_empty(self.schedule.words, dtype=torch.float32)
+        ranges = Ranges(problem.starts, problem.ends, problem.starts.stride(0), problem.ends.stride(0))
+        self.call = (self.workspace, ranges, keys, problem.topk, int(scores is not None))
+        operands = Operands(strided(q), strided(k), Rows(weights, *weights.stride()))
+        factors = Factors(k_scale, 1 if k_scale is None else k_scale.stride(0), problem.scale)
+        self.width, width = padded(dim, 32 if size == 1 else 16), self.schedule.width
+        self.scoring = (operands, factors, heads, dim, self.width, width)
+
+        choice = importlib.import_module(f"longspan.ops.select.{backend}_choose")
+        options = choice.launch_options(width, decoding)
+        options["num_warps"] = configs.CHOICE_WARPS.get(architecture, options["num_warps"])
+        self.chooser = Series(choice.choose_kernel, self.device, **options)
+        self.choosing = (ids, scores, width, keys > GROUP * width, keys > self.schedule.panel)
+
+    @cached_property
+    def planner(self) -> Series:
+        return Series(plan_kernel, self.device, num_warps=PLAN_WARPS)
+
+    @cached_property
+    def tile_scorer(self) -> tuple[Series, tuple[object, ...]]:
+        problem, tiles = self.problem, self.tiles
+        assert tiles is not None
+        descriptors: tuple[object, object] = (None, None)
+        if self.descriptors and _suits_descriptors(problem):
+            q_descriptor = TensorDescriptor.from_tensor(problem.q.flatten(1), [tiles.queries, self.width])
+            descriptors = q_descriptor, TensorDescriptor.from_tensor(problem.k, [tiles.keys, self.width])
+        return _series(score_kernel, self.device, tiles), (*self.scoring, tiles.keys, tiles.queries, *descriptors)
+
+    @cached_property
+    def team_scorer(self) -> tuple[Series, tuple[object, ...]]:
+        teams = self.teams
+        assert teams is not None
+        head_tile = padded(self.problem.q.shape[1], 16 // teams.queries)
+        arguments = (*self.scoring, teams.keys, teams.queries, head_tile, teams.stages)
+        return _series(teams_kernel, self.device, teams), arguments
+
+    def survey(self) -> Survey:
+        queries = self.problem.q.shape[0]
+        launch(survey_kernel, ceil_div(queries, LEDGER_ROWS), self.device, *self.call, queries)
+        return Survey(self.workspace[: 2 * ceil_div(queries, TILE)].view(torch.int32))
+
+    def run(self, turn: Turn) -> None:
+        first, rows, row_words, room, planned, number, finishes = turn
+        chunk = (*self.call, first, rows, row_words // WORDS, room // STEP, int(planned), number)
+        tiles, teams, processors = self.tiles, self.teams, self.processors
+        if finishes:
+            series, arguments = self.team_scorer
+            launch(finish_kernel, rows, self.device, *chunk, *self.outputs, *arguments, **series.options)
+            return
+        if planned:
+            assert teams is not None
+            programs = max(processors * PLANNED_PROGRAMS, LEDGER_ROWS // TILE) if tiles else 0
+            capacity = (self.schedule.words - LEDGER_WORDS) // WORDS
+            self.planner.launch(1, *chunk, capacity, programs, self.schedule.width, teams.queries, teams.keys)
+        if tiles:
+            if not planned:
+                programs = _equal_shares(ceil_div(rows, tiles.queries), room, tiles, processors)
+            series, arguments = self.tile_scorer
+            series.launch(programs, *chunk, *arguments)
+        if teams and (planned or not tiles):
+            programs = _equal_shares(1 if planned else rows, room * (rows if planned else 1), teams, processors)
+            series, arguments = self.team_scorer
+            series.launch(programs, *chunk, *arguments)
+        self.chooser.launch(rows, *chunk, *self.choosing)
+
+
+def _equal_shares(tasks: int, keys: int, tiles: configs.Tiles, processors: int) -> int:
+    """Programs that fill the GPU, the same number for each task, unless its `keys` are too few."""
+    return tasks * min(ceil_div(processors * tiles.programs_per_processor, tasks), ceil_div(keys, tiles.keys))
 
 
 def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
-    q, keys = problem.q, problem.k.shape[0]
-    architecture, decoding = target_of(q.device).architecture, q.shape[0] <= configs.DECODE_QUERIES
-    config = configs.config_for(architecture, q.element_size(), q.shape[2])
-    tiles = config.decode if decoding else config.score
-    width = configs.list_width(problem.topk)
-    panel = min(GROUP * GROUP * width, ceil_div(keys, 1024) * 1024)
-
-    # The parts of a row of the workspace, which `Workspace` describes.
-    maxima_words = panel // GROUP if panel > GROUP * width else 0
-    merge_words = width if keys > panel else 0
-    row_words = allocated(4 * (panel + maxima_words + merge_words)) // 4
-    step = problem.chunk_rows(4 * row_words)
-    if tiles.queries < step < q.shape[0]:
-        step -= step % tiles.queries
-    words = q.new_empty((step, row_words), dtype=torch.float32)
-    workspace = Workspace(words, panel, width, score_all=scores is not None)
-
-    scorer = Scorer(problem, workspace, tiles, config.descriptors)
-    choice = importlib.import_module(f"longspan.ops.select.{backend}_choose")
-    options = choice.launch_options(width, decoding)
-    options["num_warps"] = configs.CHOICE_WARPS.get(architecture, options["num_warps"])
-    chooser = Series(choice.choose_kernel, q.device, **options)
-    outputs = (ids, scores, width, maxima_words > 0, merge_words > 0)
-    for first in range(0, q.shape[0], step):
-        rows = min(step, q.shape[0] - first)
-        for panel_start in range(0, keys, panel):
-            scorer.run(first, rows, panel_start)
-            chooser.launch(rows, *workspace.chunk(problem, first, panel_start), *outputs)
+    launcher = _Launcher(problem, ids, scores, backend)
+    schedule = launcher.schedule
+    if schedule.wants_finish() and _is_capturing(problem.device):
+        turns = schedule.turns_with_finish()
+    elif schedule.wants_survey() and not _is_capturing(problem.device):
+        turns = schedule.turns(launcher.survey())
+    else:
+        turns = schedule.turns(None)
+    for turn in turns:
+        launcher.run(turn)
