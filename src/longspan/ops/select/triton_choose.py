@@ -21,6 +21,7 @@ from longspan.ops.select.triton_tasks import (
     Chunk,
     Ranges,
     Window,
+    lanes,
     mark_absent,
     needs_groups,
     row_range,
@@ -160,11 +161,12 @@ def kept_scores_of(window: Window) -> tl.tensor:
 
 @triton.jit
 def _choose_in_panel(
-    window: Window, low: tl.tensor, high: tl.tensor, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor,
+    window: Window, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor,
     LIST: tl.constexpr, GROUPED: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """List the ids of the best of a window's keys `low..high`. Returns how many."""
+    """List the ids of the best keys in a window of at most one panel. Returns how many."""
     # Few keys are chosen among directly, and more by their groups' maxima first.
+    low, high = window.low, window.high
     grouped = needs_groups(low, high, LIST)
     run_low, run_high = tl.where(grouped, low // GROUP, low), tl.where(grouped, tl.cdiv(high, GROUP), high)
     source, bias = window.scores + tl.where(grouped, window.room, 0), tl.where(grouped, 0, window.origin)
@@ -182,6 +184,24 @@ def _choose_in_panel(
         found = _choose_in_groups(scores, found, floor, topk, winners, origin, LIST, LANES, PLACES, COUNT)
         tl.debug_barrier()
     return found
+
+
+@triton.jit(noinline=True)  # inlined in its loop, it would have its lanes hoisted, and spill
+def _take_panel(
+    scores: tl.tensor, room: tl.tensor, origin: tl.tensor, low: tl.tensor, high: tl.tensor, ids: tl.tensor,
+    kept: tl.tensor, merges: tl.tensor, topk: tl.tensor,
+    LIST: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the ids of the best of a window's keys `low..high`. If the row `merges`, `kept` earlier winners compete."""
+    window, slot = Window(origin, low, high, scores, room), LANES(LIST, 1)
+    kept_scores, winners = kept_scores_of(window), tl.where(merges, (scores + room).to(ids.dtype), ids)
+    floor = float("nan")  # bars no key
+    if kept > 0:  # a key must beat the worst of them
+        floor = tl.min(tl.load(kept_scores + slot, slot < kept, INFINITY), 0)
+    found = _choose_in_panel(window, floor, topk, winners, LIST, True, LANES, PLACES, COUNT)
+    if merges:
+        merge(ids, kept_scores, kept, Run(scores, 0, found, origin), winners, topk, LIST, LANES, PLACES, COUNT)
+        tl.debug_barrier()
 
 
 @triton.jit
@@ -212,31 +232,18 @@ def choose_row(
                 tl.store(id_scores + row * topk + slot, best, slot < topk)
     elif window.high > 0:
         if MERGED:
-            merges, kept_scores = end - start > tl.minimum(window.high, PANEL) - window.low, kept_scores_of(window)
-            winners = tl.where(merges, (scores + window.room).to(tl.pointer_type(tl.int32)), ids)
+            merges = end - start > tl.minimum(window.high, PANEL) - window.low
             for panel in range(0, window.high, PANEL):
                 low, high = tl.maximum(window.low, panel), tl.minimum(window.high, panel + PANEL)
-                # After the first panel, a key must beat the worst of those kept. A floor of NaN bars none.
-                kept, floor = tl.where(origin + panel > start, topk, 0), float("nan")
-                if kept > 0:
-                    floor = tl.min(tl.load(kept_scores + slot, slot < topk, INFINITY), 0)
-                found = _choose_in_panel(window, low, high, floor, topk, winners, LIST, GROUPED, LANES, PLACES, COUNT)
-                if merges:
-                    run = Run(scores, 0, found, origin)
-                    merge(ids, kept_scores, kept, run, winners, topk, LIST, LANES, PLACES, COUNT)
-                    tl.debug_barrier()
+                kept = tl.where(origin + panel > start, topk, 0)
+                _take_panel(scores, window.room, origin, low, high, ids, kept, merges, topk, LIST, LANES, PLACES, COUNT)
         else:
-            _choose_in_panel(window, window.low, window.high, None, topk, ids, LIST, GROUPED, LANES, PLACES, COUNT)
+            _choose_in_panel(window, None, topk, ids, LIST, GROUPED, LANES, PLACES, COUNT)
         if id_scores is not None:
             sources = scores + (tl.load(ids + slot, slot < topk, 0) - origin)
             if MERGED:
-                sources = tl.where(merges, kept_scores + slot, sources)
+                sources = tl.where(merges, kept_scores_of(window) + slot, sources)
             tl.store(id_scores + row * topk + slot, tl.load(sources, slot < topk), slot < topk)
-
-
-@triton.jit
-def lanes(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, SIZE)
 
 
 @triton.jit

@@ -7,9 +7,9 @@ case than on its keys, so it launches only a few, and then this slower kernel, w
 import triton
 import triton.language as tl
 
-from longspan.ops.select.triton_choose import Run, count_flags, kept_scores_of, lanes, merge, places
+from longspan.ops.select.triton_choose import Run, count_flags, kept_scores_of, merge, places
 from longspan.ops.select.triton_score import Factors, Operands
-from longspan.ops.select.triton_tasks import COUNTS, TEAM_SIZE, Chunk, Ranges, keys_in_any, ledger, window_of
+from longspan.ops.select.triton_tasks import COUNTS, TEAM_SIZE, Chunk, Ranges, keys_in_any, lanes, ledger, window_of
 from longspan.ops.select.triton_teams import score_team, team_windows
 
 

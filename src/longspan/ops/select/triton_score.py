@@ -22,6 +22,7 @@ from longspan.ops.select.triton_tasks import (
     Ranges,
     Window,
     keys_in_any,
+    lanes,
     ledger,
     mark_absent,
     needs_groups,
@@ -46,6 +47,11 @@ class Factors(NamedTuple):
 
 
 @triton.jit
+def key_scales(factors: Factors, key: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    return tl.load(factors.k_scale + key.to(tl.int64) * factors.k_scale_stride, key < keys, 0.0).to(tl.float32)
+
+
+@triton.jit
 def store_scores(
     sums: tl.tensor, factors: Factors, first_key: tl.tensor, keys: tl.tensor, window: Window, grouped: tl.tensor
 ) -> None:
@@ -54,20 +60,21 @@ def store_scores(
     KEYS: tl.constexpr = sums.shape[1]
     scores = sums * factors.scale
     if factors.k_scale is not None:
-        key = first_key + tl.arange(0, KEYS)
-        scales = tl.load(factors.k_scale + key.to(tl.int64) * factors.k_scale_stride, key < keys, 0.0)
-        scores *= scales.to(tl.float32)[None, :]
+        scores *= key_scales(factors, first_key + tl.arange(0, KEYS), keys)[None, :]
 
-    step, steps = ((first_key - window.origin) // STEP)[:, None], tl.cdiv(window.high, STEP)[:, None]
-    column = step * STEP + tl.arange(0, KEYS)[None, :]
-    in_range = (column >= window.low[:, None]) & (column < window.high[:, None])
-    scores = mark_absent(tl.where(scores == scores, scores, -INFINITY), in_range)
-    tl.store(window.scores[:, None] + column, scores, (column >= 0) & (column < steps * STEP))
+    # As [rows, lines, LINE keys], a thread stores to few rows, and so needs few addresses and bounds.
+    LINE: tl.constexpr = 32
+    scores = tl.where(scores == scores, scores, -INFINITY).reshape(ROWS, KEYS // LINE, LINE)
+    low, high = window.low[:, None, None], window.high[:, None, None]
+    line = ((first_key - window.origin) // LINE)[:, None, None] + tl.arange(0, KEYS // LINE)[None, :, None]
+    stored = (line >= 0) & (line < tl.cdiv(high, STEP) * (STEP // LINE))
+    column = line * LINE + tl.arange(0, LINE)[None, None, :]
+    scores = mark_absent(scores, (column - low).to(tl.uint32) < tl.maximum(high - low, 0).to(tl.uint32))
+    tl.store(window.scores[:, None, None] + column, scores, stored)
     if grouped:
-        group = step * (STEP // GROUP) + tl.arange(0, KEYS // GROUP)[None, :]
-        maxima = tl.max(scores.reshape(ROWS, KEYS // GROUP, GROUP), 2)  # tl.max ignores NaN
-        inside = (group >= 0) & (group < steps * (STEP // GROUP))
-        tl.store((window.scores + window.room)[:, None] + group, maxima, inside)
+        group = line * (LINE // GROUP) + tl.arange(0, LINE // GROUP)[None, None, :]
+        maxima = tl.max(scores.reshape(ROWS, KEYS // LINE, LINE // GROUP, GROUP), 3)  # tl.max ignores NaN
+        tl.store((window.scores + window.room)[:, None, None] + group, maxima, stored)
 
 
 @triton.jit
@@ -76,11 +83,18 @@ def any_needs_groups(window: Window, LIST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _find_task(chunk: Chunk, QUERIES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def overlaps(window: Window, first_key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """Whether any row needs one of these keys. The windows may leave gaps."""
+    offset = first_key - window.origin
+    return tl.max(((window.high > tl.maximum(offset, 0)) & (offset > -KEYS)).to(tl.int32)) > 0
+
+
+@triton.jit
+def find_task(chunk: Chunk, QUERIES: tl.constexpr, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's tile of queries, its rank among that tile's programs, and their count."""
     program = tl.program_id(0)
     if chunk.planned != 0:
-        bounds = tl.load(ledger(chunk) + TILE_PROGRAMS + tl.arange(0, LEDGER_ROWS // QUERIES))
+        bounds = tl.load(ledger(chunk) + TILE_PROGRAMS + LANES(LEDGER_ROWS // QUERIES, 1))
         tile, earlier = tl.sum((bounds <= program).to(tl.int32)), tl.max(tl.where(bounds <= program, bounds, 0))
         split, splits = program - earlier, tl.min(tl.where(bounds > program, bounds, tl.num_programs(0))) - earlier
     else:  # under causal ranges, the longest rows first
@@ -105,7 +119,7 @@ def score_kernel(
     are None where it cannot read the operands.
     """
     chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
-    tile, split, splits = _find_task(chunk, QUERIES)
+    tile, split, splits = find_task(chunk, QUERIES, lanes)
     if tile * QUERIES >= rows:
         return
     local = tile * QUERIES + tl.arange(0, QUERIES)
@@ -117,8 +131,7 @@ def score_kernel(
     row_weights = row_addresses(operands.weights, first + tl.minimum(local, rows - 1))
     for key_tile_index in range(split, tl.cdiv(end - begin, KEYS), splits):
         first_key = begin + key_tile_index * KEYS
-        overlap = tl.minimum(window.origin + window.high - first_key, first_key + KEYS - window.origin)
-        if tl.max(tl.minimum(overlap, window.high)) > 0:  # the windows may leave gaps
+        if overlaps(window, first_key, KEYS):
             if k_descriptor is not None:
                 key_tile = k_descriptor.load([first_key, 0])
             else:
@@ -133,5 +146,4 @@ def score_kernel(
                 dots = dot(query_tile, key_tile.T)  # comes first, so that the weight is loaded while the product runs
                 weight = tl.load(row_weights + tl.cast(head, tl.int64) * operands.weights.feature_stride)
                 sums = tl.fma(weight.to(tl.float32)[:, None], relu(dots), sums)
-            # Finding the windows again keeps them out of the registers during the loop above.
-            store_scores(sums, factors, first_key, keys, window_of(chunk, local, turn), grouped)
+            store_scores(sums, factors, first_key, keys, window, grouped)

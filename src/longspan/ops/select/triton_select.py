@@ -63,10 +63,12 @@ class _Launcher:
         # Which of the two scoring kernels the call may use, with their tiles.
         teams = config.decode if config.decode.queries <= 4 else None
         if teams and heads > MOST_TEAM_HEADS:
-            teams = dataclasses.replace(teams, queries=1)
+            teams = dataclasses.replace(teams, queries=1, registers=None)
+        elif teams and teams.registers and heads > 32:
+            teams = dataclasses.replace(teams, programs_per_processor=2, registers=None)
         self.teams = teams if teams and (decoding or teams.queries == 4) else None
         self.tiles = None if decoding and teams else config.decode if decoding else config.score
-        self.descriptors = config.descriptors
+        self.descriptors, self.hopper = config.descriptors, config.hopper if backend == "hopper" else None
         self.schedule = Schedule(problem, self.teams is not None, self.tiles.queries if self.tiles else 1)
 
         self.workspace = q.new_empty(self.schedule.words, dtype=torch.float32)
@@ -91,11 +93,17 @@ class _Launcher:
     def tile_scorer(self) -> tuple[Series, tuple[object, ...]]:
         problem, tiles = self.problem, self.tiles
         assert tiles is not None
-        descriptors: tuple[object, object] = (None, None)
-        if self.descriptors and _suits_descriptors(problem):
-            q_descriptor = TensorDescriptor.from_tensor(problem.q.flatten(1), [tiles.queries, self.width])
-            descriptors = q_descriptor, TensorDescriptor.from_tensor(problem.k, [tiles.keys, self.width])
-        return _series(score_kernel, self.device, tiles), (*self.scoring, tiles.keys, tiles.queries, *descriptors)
+        shared = (*self.scoring, tiles.keys, tiles.queries)
+        if not (self.descriptors and _suits_descriptors(problem)):
+            return _series(score_kernel, self.device, tiles), (*shared, None, None)
+        blocks = (problem.q.flatten(1), [tiles.queries, self.width]), (problem.k, [tiles.keys, self.width])
+        if self.hopper and self.width * problem.q.element_size() >= 128 and problem.q.shape[1] % self.hopper.stages == 0:
+            from longspan.ops.select import hopper_score
+
+            descriptors = [hopper_score.describe(*block) for block in blocks]
+            return _series(hopper_score.score_kernel, self.device, self.hopper), (*shared, *descriptors, self.hopper.stages)
+        descriptors = [TensorDescriptor.from_tensor(*block) for block in blocks]
+        return _series(score_kernel, self.device, tiles), (*shared, *descriptors)
 
     @cached_property
     def team_scorer(self) -> tuple[Series, tuple[object, ...]]:
@@ -125,7 +133,7 @@ class _Launcher:
             self.planner.launch(1, *chunk, capacity, programs, self.schedule.width, teams.queries, teams.keys)
         if tiles:
             if not planned:
-                programs = _equal_shares(ceil_div(rows, tiles.queries), room, tiles, processors)
+                programs = _equal_shares(ceil_div(rows, tiles.queries), room, self.hopper or tiles, processors)
             series, arguments = self.tile_scorer
             series.launch(programs, *chunk, *arguments)
         if teams and (planned or not tiles):

@@ -71,6 +71,12 @@ class Window(NamedTuple):
 
 
 @triton.jit
+def lanes(SIZE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """Shared steps take this as an argument. A Gluon kernel passes its own, in which a thread holds RUN neighbours."""
+    return tl.arange(0, SIZE)
+
+
+@triton.jit
 def ledger(chunk: Chunk) -> tl.tensor:
     return chunk.workspace.to(tl.pointer_type(tl.int32))
 
