@@ -25,3 +25,12 @@ def select_given_scores(site, scores, starts, ends, topk, **options):
         q, k, torch.ones(len(starts), 1, device=site.device), starts, ends, topk,
         scale=1 / 16, k_scale=scores.to(site.device), backend=site.backend, **options,
     )  # fmt: skip
+
+
+def ragged_ranges(site, lengths, queries, stride=None):
+    """Causal ranges for the last `queries` tokens of sequences that are packed, or else begin `stride` keys apart."""
+    ranges, start = [], 0
+    for length, count in zip(lengths, queries, strict=True):
+        ranges += [(start, start + length - later) for later in reversed(range(count))]
+        start += stride or length
+    return site.ints(ranges).T.contiguous().unbind()

@@ -50,7 +50,7 @@ def _series(kernel: object, device: torch.device, tiles: configs.Tiles) -> Serie
     return Series(kernel, device, num_warps=tiles.warps, num_stages=tiles.stages, **limit)
 
 
-class _Launcher:
+class Launcher:
     """The kernels and arguments that every turn of one call shares."""
 
     def __init__(self, problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
@@ -149,7 +149,7 @@ def _equal_shares(tasks: int, keys: int, tiles: configs.Tiles, processors: int) 
 
 
 def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
-    launcher = _Launcher(problem, ids, scores, backend)
+    launcher = Launcher(problem, ids, scores, backend)
     schedule = launcher.schedule
     if schedule.wants_finish() and _is_capturing(problem.device):
         turns = schedule.turns_with_finish()
