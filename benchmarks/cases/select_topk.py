@@ -1,5 +1,6 @@
 """The selector (dim 128, top 2,048, causal) against chunked scores plus torch.topk."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,6 +11,7 @@ import longspan
 from benchmarks.trial import CHUNKED_TOPK, OURS, Trial, randn
 
 TOPK, DIM = 2048, 128
+DTYPES = torch.bfloat16, torch.float8_e4m3fn
 
 
 def chunked_topk(
@@ -101,6 +103,34 @@ def whole_call(tokens: int) -> Iterator[Trial]:
     yield trial
 
 
+def packed(tokens: int) -> Iterator[Trial]:
+    yield _trial("bf16", _operands(tokens, 32, None, 4096))
+
+
+def _batch(step: str, lengths: list[int], queries: list[int], dtype: torch.dtype) -> Trial:
+    """The last tokens of packed sequences, replayed from a graph. The work is the keys' bytes, read once."""
+    ends = list(itertools.accumulate(lengths))
+    rows = [(end - keys, end - i) for end, keys, count in zip(ends, lengths, queries, strict=True) for i in range(count)]
+    ranges = torch.tensor(rows, dtype=torch.int32, device="cuda").T.contiguous()
+    q, k = randn(len(rows), 32, DIM).to(dtype), randn(ends[-1], DIM).to(dtype)
+    k_scale = 0.5 + torch.rand(len(k), device="cuda") if dtype.itemsize == 1 else None
+    operands = q, k, randn(len(rows), 32, dtype=torch.float32), *ranges
+    trial = _trial(f"{'bf16' if k_scale is None else 'fp8'}, {step}", operands, k_scale)
+    trial.work, trial.ceiling, trial.clock = k.nbytes + (0 if k_scale is None else k_scale.nbytes), "copy", "graph"
+    return trial
+
+
+def decoding(tokens: int) -> Iterator[Trial]:
+    for dtype, (sequences, queries) in itertools.product(DTYPES, ((1, 1), (16, 1), (64, 1), (64, 4), (256, 4))):
+        yield _batch(f"{sequences} sequences x {queries}", [tokens] * sequences, [queries] * sequences, dtype)
+
+
+def ragged(tokens: int) -> Iterator[Trial]:
+    for dtype in DTYPES:
+        yield _batch("one long cache among 255 of 4K", [tokens] + [4096] * 255, [1] * 256, dtype)
+        yield _batch("a prefill of 512 among 63 caches of 32K", [8192] + [32_768] * 63, [512] + [1] * 63, dtype)
+
+
 def hostile(tokens: int, queries: int | None = None) -> Iterator[Trial]:
     """One head passes the keys' scales through as the scores. The others do their work and weigh nothing."""
     q, k, weights, *ranges = operands = _operands(tokens, 32, queries, None)
@@ -128,10 +158,16 @@ CASES = {
     "128K": (131_072, trials),
     "160K": (163_840, alone),
     "64K-packed-8x8K": (65_536, partial(trials, document=8192)),
+    "128K-packed-4K": (131_072, packed),
+    "1M-packed-4K": (2**20, packed),
     "last-4096-of-1M": (2**20, partial(trials, queries=4096)),
     "64K-64-heads": (65_536, partial(trials, heads=64)),
     "1-query-128K": (131_072, partial(trials, queries=1)),
     "64-queries-128K": (131_072, partial(trials, queries=64)),
+    "decoding-4K": (4096, decoding),
+    "decoding-32K": (32_768, decoding),
+    "decoding-128K": (131_072, decoding),
+    "decoding-ragged": (131_072, ragged),
     "1M": (2**20, whole_call),
     "16K-hostile": (16_384, hostile),
     "64K-hostile": (65_536, hostile),

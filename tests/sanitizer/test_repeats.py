@@ -45,7 +45,7 @@ def sparse_attention(dim):
 
 
 def selection(queries, keys, topk):
-    inputs = select.exact_operands(HOPPER, queries, keys, dtype=torch.bfloat16)  # full of ties
+    inputs = select.exact_operands(HOPPER, queries, keys, 4, 64, torch.bfloat16)  # full of ties
     ranges = torch.randint(keys + 1, (2, queries), device="cuda").sort(0).values.int()
     ranges[:, 0] = HOPPER.ints([0, keys])
     run = partial(longspan.select_topk, *inputs, *ranges, topk, return_scores=True, backend="hopper")
@@ -60,7 +60,7 @@ CALLS = {
     "sparse_mla-576": ("sparse_mla", partial(sparse_attention, 576)),
     "sparse_mla-512": ("sparse_mla", partial(sparse_attention, 512)),
     "select-prefill": ("select", partial(selection, 701, 40_001, 2048)),
-    "select-decoding": ("select", partial(selection, 61, 140_001, 1999)),
+    "select-decoding": ("select", partial(selection, 67, 140_001, 1999)),
 }
 
 

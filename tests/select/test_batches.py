@@ -44,7 +44,7 @@ def as_captured(site, call):
 
 def planned_work(ledger):
     """The sizes of a plan's teams, their key tiles in all, and the programs of each tile of rows."""
-    _, _, sizes, work, programs = ledger.split(configs.LEDGER_ROWS)
+    _, _, sizes, work, _, programs = ledger.split(configs.LEDGER_ROWS)
     programs = programs[: configs.LEDGER_ROWS // configs.TILE]
     return sizes[sizes > 0].tolist(), int(work[-1]), programs.diff(prepend=programs[:1] * 0).tolist()
 

@@ -10,7 +10,7 @@ WORDS = 32  # places in the workspace are passed in this unit, so that the compi
 DECODE_QUERIES = 64  # calls with at most this many queries use only the decode tiles
 TILE = 64  # rows that a plan gives to one scoring kernel or the other
 LEDGER_ROWS = 1024  # the most that a plan covers
-LEDGER_WORDS = 4 * LEDGER_ROWS + 128
+LEDGER_WORDS = 5 * LEDGER_ROWS + 128
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,8 @@ def merge(
 ) -> None:  # fmt: skip
     """Fold up to LIST keys into the `kept` winners, whose ids are lower.
 
-    They are the run's. If `listed` is not None, it holds their ids, and `low..high` are places in it.
+    They are the run's, unless `listed` holds their ids in its places `low..high`. The run's source then has their
+    scores by id, or by place if it has no bias.
     """
     lane = LANES(2 * LIST, 4)
     place = run.low + lane - LIST
@@ -146,12 +147,14 @@ def merge(
         key = tl.where(old, tl.load(ids + lane, old, 0), place + run.bias)
     else:
         key = tl.load(tl.where(old, ids + lane, listed + place), old | new, 0)
-    values = tl.load(tl.where(old, kept_scores + lane, run.source + (key - run.bias)), old | new, float("nan"))
+    position = place if run.bias is None else key - run.bias
+    values = tl.load(tl.where(old, kept_scores + lane, run.source + position), old | new, float("nan"))
     tl.debug_barrier()  # every thread has read the kept ones before any overwrites them
     flags = _winners(values, kept + run.high - run.low, topk, PLACES, COUNT)
     slots = PLACES(flags)
     tl.store(ids + slots, key, flags)
     tl.store(kept_scores + slots, values, flags)
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -201,7 +204,6 @@ def _take_panel(
     found = _choose_in_panel(window, floor, topk, winners, LIST, True, LANES, PLACES, COUNT)
     if merges:
         merge(ids, kept_scores, kept, Run(scores, 0, found, origin), winners, topk, LIST, LANES, PLACES, COUNT)
-        tl.debug_barrier()
 
 
 @triton.jit

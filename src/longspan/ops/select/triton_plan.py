@@ -12,12 +12,15 @@ from longspan.ops.select.triton_tasks import (
     COUNTS,
     GROUP,
     LEDGER_ROWS,
+    PARTS_DONE,
     PLACE,
     ROOM,
     STEP,
+    TASKS_TAKEN,
     TEAM_SIZE,
     TEAM_WORK,
     TILE_PROGRAMS,
+    UNFINISHED,
     WORDS,
     Chunk,
     Ranges,
@@ -49,7 +52,7 @@ def _steps(chunk: Chunk, local: tl.tensor, packed: tl.tensor, turn: tl.tensor) -
 
 
 @triton.jit
-def _place_rows(chunk: Chunk, capacity: tl.tensor, LIST: tl.constexpr) -> tl.tensor:
+def _place_rows(chunk: Chunk, turn: tl.tensor, capacity: tl.tensor, LIST: tl.constexpr) -> tl.tensor:
     """Give each row room for its whole range if they all fit, and equal room if not. Returns whether they do."""
     local = tl.arange(0, LEDGER_ROWS)
     start, end = row_range(chunk, local)
@@ -59,6 +62,12 @@ def _place_rows(chunk: Chunk, capacity: tl.tensor, LIST: tl.constexpr) -> tl.ten
     length = tl.where(packed, length, tl.where(local < chunk.rows, chunk.row_words, 0))
     tl.store(ledger(chunk) + PLACE + local, tl.cumsum(length) - length + LEDGER_LENGTH)
     tl.store(ledger(chunk) + ROOM + local, tl.where(packed, steps, chunk.room))
+    unfinished = 0
+    if not packed:
+        unfinished = tl.sum((steps > chunk.room * (turn + 1)).to(tl.int32))
+    tl.store(ledger(chunk) + UNFINISHED, unfinished)
+    tl.store(ledger(chunk) + TASKS_TAKEN, 0)
+    tl.store(ledger(chunk) + PARTS_DONE + local, 0)
     return packed
 
 
@@ -74,7 +83,7 @@ def plan_kernel(
     Teams are scored KEYS keys at a time.
     """
     chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
-    packed = _place_rows(chunk, capacity, LIST)
+    packed = _place_rows(chunk, turn, capacity, LIST)
 
     TILES: tl.constexpr = LEDGER_ROWS // TILE
     tile, lane = tl.arange(0, TILES), tl.arange(0, TILE)[None, :]

@@ -124,7 +124,7 @@ class Launcher:
         tiles, teams, processors = self.tiles, self.teams, self.processors
         if finishes:
             series, arguments = self.team_scorer
-            launch(finish_kernel, rows, self.device, *chunk, *self.outputs, *arguments, **series.options)
+            launch(finish_kernel, 2 * processors, self.device, *chunk, *self.outputs, *arguments, num_warps=4)
             return
         if planned:
             assert teams is not None

@@ -27,13 +27,18 @@ WORDS = tl.constexpr(configs.WORDS)
 # These change from launch to launch, and must not select a compiled variant.
 COUNTS = ["first", "rows", "row_words", "room", "planned", "turn", "keys", "topk", "score_all", "capacity", "programs"]
 
-# The ledger's columns of int32. The first four have an entry for each row, the last for each tile of rows.
+# Where the ledger's int32 entries begin. These have one for each row:
 LEDGER_ROWS = tl.constexpr(configs.LEDGER_ROWS)
 PLACE = tl.constexpr(0)  # where the row begins in the workspace, in WORDS
 ROOM = tl.constexpr(configs.LEDGER_ROWS)  # in STEPs
 TEAM_SIZE = tl.constexpr(2 * configs.LEDGER_ROWS)  # of the team that the row leads, or 0
 TEAM_WORK = tl.constexpr(3 * configs.LEDGER_ROWS)  # the key tiles of all teams up to and including that one
-TILE_PROGRAMS = tl.constexpr(4 * configs.LEDGER_ROWS)  # the programs of all tiles up to and including this one
+PARTS_DONE = tl.constexpr(4 * configs.LEDGER_ROWS)  # of that team, counted by `triton_finish.py`
+# One for each tile of rows: the programs of all tiles up to and including it.
+TILE_PROGRAMS = tl.constexpr(5 * configs.LEDGER_ROWS)
+# Single ones:
+UNFINISHED = tl.constexpr(configs.LEDGER_WORDS - 2)  # how many rows have keys past this turn
+TASKS_TAKEN = tl.constexpr(configs.LEDGER_WORDS - 1)  # counted by `triton_finish.py`
 
 
 class Ranges(NamedTuple):

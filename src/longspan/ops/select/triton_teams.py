@@ -54,9 +54,10 @@ def _add_in_order(sums: tl.tensor, weights: tl.tensor, terms: tl.tensor, HEADS: 
 
 
 @triton.jit
-def team_windows(chunk: Chunk, leader: tl.tensor, size: tl.tensor, turn: tl.tensor, TEAM: tl.constexpr) -> Window:
+def members_of(chunk: Chunk, leader: tl.tensor, size: tl.tensor, TEAM: tl.constexpr) -> tl.tensor:
+    """The team's rows, padded with one that has no keys."""
     member = tl.arange(0, TEAM)
-    return window_of(chunk, tl.where(member < size, leader + member, chunk.rows), turn)
+    return tl.where(member < size, leader + member, chunk.rows)
 
 
 @triton.jit
@@ -111,7 +112,7 @@ def teams_kernel(
         if planned != 0:
             leader = tl.sum((tl.load(ledger(chunk) + TEAM_WORK + tl.arange(0, LEDGER_ROWS)) <= done).to(tl.int32))
             size, reached = tl.load(ledger(chunk) + TEAM_SIZE + leader), tl.load(ledger(chunk) + TEAM_WORK + leader)
-        window = team_windows(chunk, leader, size, turn, TEAM)
+        window = window_of(chunk, members_of(chunk, leader, size, TEAM), turn)
         begin, end = keys_in_any(window)
         tiles = tl.cdiv(end - begin, KEYS)
         if planned != 0:
