@@ -28,7 +28,8 @@ class Config:
     score: Tiles
     decode: Tiles
     descriptors: bool = False  # load through TMA where the strides allow
-    hopper: Tiles | None = None  # for the Gluon kernel that stands in for `score`
+    hopper_score: Tiles | None = None  # for the Gluon kernels, which need TMA
+    hopper_decode: Tiles | None = None
 
 
 # Keyed by (bytes per element, largest head dim). These fit 64 KiB of shared memory.
@@ -41,8 +42,13 @@ PORTABLE = {
 # Teams of 4 may stand in for tiles in one call. Give them only to a GPU on which the tests find their bits equal.
 TUNED = {
     "sm_90": {
-        (1, 128): Config(Tiles(64, 128, 4, 3, registers=168), Tiles(4, 64, 4, 4, 3, 168), True, Tiles(64, 128, 4, 4, 32, 168)),
-        (2, 128): Config(Tiles(64, 128, 4, 3), Tiles(4, 64, 4, 4, 3, 168), True, Tiles(64, 128, 4, 4, 32)),
+        (1, 128): Config(
+            Tiles(64, 128, 4, 3, registers=168), Tiles(4, 64, 4, 4, 2), True,
+            Tiles(64, 128, 4, 4, registers=168), Tiles(4, 64, 4, 8, 2),
+        ),
+        (2, 128): Config(
+            Tiles(64, 128, 4, 3), Tiles(4, 64, 4, 3, 2), True, Tiles(64, 128, 4, 4), Tiles(4, 64, 4, 3, 2)
+        ),
     },
     "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(4, 1024, 4, 1)) for size in (1, 2, 4)},
 }

@@ -41,18 +41,18 @@ def describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
 
 
 @gluon.jit
-def _lanes(SIZE: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
+def lanes(SIZE: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
     return gl.arange(0, SIZE, gl.BlockedLayout([RUN], [32], [4], [0]))
 
 
 @gluon.jit
-def _fetch(descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, ring: Ring, stage: gl.tensor) -> None:
+def fetch(descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, ring: Ring, stage: gl.tensor) -> None:
     mbarrier.expect(ring.filled.index(stage), descriptor.block_type.nbytes)
     tma_load(descriptor, [row, column], ring.filled.index(stage), ring.buffers.index(stage))
 
 
 @gluon.jit
-def _new_tiles(descriptor: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+def new_tiles(descriptor: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
     shape: gl.constexpr = [STAGES, descriptor.block_shape[0], descriptor.block_shape[1]]
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
@@ -120,24 +120,24 @@ def score_kernel(
 ) -> None:  # fmt: skip
     """STAGES divides HEADS, so that each stage's address is a constant."""
     chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
-    tile, split, splits = find_task(chunk, QUERIES, _lanes)
+    tile, split, splits = find_task(chunk, QUERIES, lanes)
     if tile * QUERIES >= rows:
         return
     # Each warp holds all the rows' windows, and so finds the next keys without meeting the others.
-    windows = window_of(chunk, tile * QUERIES + _lanes(QUERIES, QUERIES // 32), turn)
+    windows = window_of(chunk, tile * QUERIES + lanes(QUERIES, QUERIES // 32), turn)
     begin, end = keys_in_any(windows)
     first_key = _next_key(windows, begin + split * KEYS, end, splits * KEYS, KEYS)
     if first_key >= end:
         return
 
     # TMA alone arrives on a stage. The warps meet before they have it filled again.
-    query_ring = Ring(_new_tiles(q_descriptor, STAGES), new_barriers(STAGES, 1), None)
-    key_ring = Ring(_new_tiles(k_descriptor, 1), new_barriers(1, 1), None)
+    query_ring = Ring(new_tiles(q_descriptor, STAGES), new_barriers(STAGES, 1), None)
+    key_ring = Ring(new_tiles(k_descriptor, 1), new_barriers(1, 1), None)
     fence_async_shared()
     first_row = first + tile * QUERIES
-    _fetch(k_descriptor, first_key, 0, key_ring, 0)
+    fetch(k_descriptor, first_key, 0, key_ring, 0)
     for stage in gl.static_range(STAGES - 1):
-        _fetch(q_descriptor, first_row, stage * DIM, query_ring, stage)
+        fetch(q_descriptor, first_row, stage * DIM, query_ring, stage)
     barrier()
 
     DEPTH: gl.constexpr = 256 // q_descriptor.dtype.primitive_bitwidth
@@ -154,7 +154,7 @@ def score_kernel(
     key_turn, lap = 0, 0
     while first_key < end:
         if factors.k_scale is not None:
-            scales = key_scales(factors, first_key + _lanes(KEYS, 1), keys)
+            scales = key_scales(factors, first_key + lanes(KEYS, 1), keys)
         key_tile = key_ring.buffers.index(acquire_filled(key_ring, key_turn)).permute((1, 0))
         sums = zeros
         for first_head in range(0, HEADS, STAGES):
@@ -165,14 +165,14 @@ def score_kernel(
                 barrier()  # every warp is done with the previous head, whose stage is filled next
                 head = first_head + (stage + STAGES - 1)
                 column = gl.where(head < HEADS, head, head - HEADS) * DIM
-                _fetch(q_descriptor, first_row, column, query_ring, (stage + STAGES - 1) % STAGES)
+                fetch(q_descriptor, first_row, column, query_ring, (stage + STAGES - 1) % STAGES)
                 terms = relu(warpgroup_mma_wait(0, [product]))
                 sums = pinned(gl.fma(_across(_column(weights, stage), layout), terms, sums))  # or it sinks, and spills
             lap += 1
         next_key = _next_key(windows, first_key + splits * KEYS, end, splits * KEYS, KEYS)
         barrier()  # and with the keys
         if next_key < end:
-            _fetch(k_descriptor, next_key, 0, key_ring, 0)
+            fetch(k_descriptor, next_key, 0, key_ring, 0)
         sums *= factors.scale
         if factors.k_scale is not None:
             sums *= gl.convert_layout(scales, gl.SliceLayout(0, layout))[None, :]

@@ -28,7 +28,7 @@ from longspan.ops.select.triton_tasks import (
     window_of,
 )
 
-INTERPOLATIONS = tl.constexpr(16)  # smooth scores need about 8; bisection then ends within 32 more
+INTERPOLATIONS = tl.constexpr(16)  # smooth scores need about 6; bisection then ends within 32 more
 
 
 class Run(NamedTuple):
@@ -38,6 +38,14 @@ class Run(NamedTuple):
     low: tl.tensor
     high: tl.tensor
     bias: tl.tensor
+
+
+class Interval(NamedTuple):
+    """`size` candidates, whose ranks are at least `low` and below `high`."""
+
+    low: tl.tensor
+    high: tl.tensor
+    size: tl.tensor
 
 
 @triton.jit
@@ -53,22 +61,43 @@ def _to_float(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _deviation(reach: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """How far below the middle of a bell curve a threshold lies that `reach` of `total` values pass, in some unit."""
+    return tl.sqrt(tl.sqrt(reach.to(tl.float32) + 0.5)) - tl.sqrt(tl.sqrt((total - reach).to(tl.float32) + 0.5))
+
+
+@triton.jit
+def _interval_of(values: tl.tensor, present: tl.tensor, floor: tl.tensor, COUNT: tl.constexpr) -> Interval:
+    """Holds all `present` values, or those above `floor` if that is neither None nor NaN."""
+    high = _to_rank(tl.max(values, 0)) + 1
+    if floor is None:
+        low = _to_rank(tl.min(values, 0))
+    elif floor == floor:
+        low, present = _to_rank(floor) + 1, COUNT(values > floor)
+    else:
+        low = _to_rank(tl.min(values, 0))
+    return Interval(low, high, present)
+
+
+@triton.jit
 def _winners(
-    values: tl.tensor, present: tl.tensor, topk: tl.tensor, PLACES: tl.constexpr, COUNT: tl.constexpr
-) -> tl.tensor:
-    """Flags the best `topk` of the `present` values that are not NaN; earlier ones win ties."""
-    # Search for a threshold in [low, high), until exactly topk values reach `low` or only one float is left.
+    values: tl.tensor, total: tl.tensor, interval: Interval, topk: tl.tensor, PLACES: tl.constexpr, COUNT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Flags the best `topk` values in the interval; earlier ones win ties. Also returns a rank that only they reach,
+    ties aside. About `total` values are not NaN."""
+    # Narrow the interval until exactly topk values reach `low`, or only one float is left.
     # `reach_low` and `reach_high` count the values at or above each end. Pivots are interpolated from those counts.
-    low, high = _to_rank(tl.min(values, 0)), _to_rank(tl.max(values, 0)) + 1
-    reach_low, reach_high, steps = present, 0, 0
+    low, high, reach_low = interval
+    reach_high, steps, streak = 0, 0, 0
     stalled = topk < 0
+    target = _deviation(topk, total)
+    above, below = _deviation(reach_low, total) - target, target - _deviation(topk * 0, total)
     while (reach_low > topk) & (low + 1 < high):
-        share = (reach_low - topk).to(tl.float32) / (reach_low - reach_high).to(tl.float32)
-        guess = _to_float(low) + (_to_float(high) - _to_float(low)) * share
+        guess = _to_float(low) + (_to_float(high) - _to_float(low)) * (above / (above + below))
         middle = (low >> 1) + (high >> 1)
         pivot = tl.where((guess == guess) & ~stalled & (steps < INTERPOLATIONS), _to_rank(guess), middle)
         # If three steps have not raised `low`, test for a tie at the very bottom, as among zeros or -inf.
-        pivot = tl.where((reach_low == present) & (steps == 3), low, pivot)
+        pivot = tl.where((reach_low == interval.size) & (steps == 3), low, pivot)
         pivot = tl.minimum(tl.maximum(pivot, low + 1), high - 1)
         reach = COUNT(values >= _to_float(pivot))
         enough = reach >= topk
@@ -76,58 +105,60 @@ def _winners(
         stalled = ((reach == reach_low) | (reach == reach_high)) & (reach_low - reach_high > 64)
         low, reach_low = tl.where(enough, pivot, low), tl.where(enough, reach, reach_low)
         high, reach_high = tl.where(enough, high, pivot), tl.where(enough, reach_high, reach)
+        # From the third step that moves the same end, each one halves the other end's pull.
+        streak = tl.where(enough, tl.maximum(streak, 0) + 1, tl.minimum(streak, 0) - 1)
+        miss, pull = _deviation(reach, total) - target, tl.where(streak * streak > 4, 0.5, 1.0)
+        above, below = tl.where(enough, miss, above * pull), tl.where(enough, below * pull, -miss)
         steps += 1
 
     threshold = _to_float(low)
     if reach_low > topk:
         tied = values == threshold
         values = mark_absent(values, ~tied | (PLACES(tied) < topk - reach_high))
-    return values >= threshold
+    return values >= threshold, low
 
 
 @triton.jit
 def _list_winners(
-    values: tl.tensor, labels: tl.tensor, present: tl.tensor, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor,
+    values: tl.tensor, labels: tl.tensor, total: tl.tensor, interval: Interval, topk: tl.tensor, winners: tl.tensor,
     PLACES: tl.constexpr, COUNT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Store the labels of the best values above `floor`, if there is one. Returns how many."""
-    if floor is not None:
-        values = mark_absent(values, ~(values <= floor))
-        present = COUNT(values == values)
+) -> Interval:  # fmt: skip
+    """Store the labels of the best values in the interval. Returns an interval that holds them, with their count."""
     tl.debug_barrier()  # `winners` may be the memory that the threads have just read their candidates from
-    flags = _winners(values, present, topk, PLACES, COUNT)
+    flags, low = _winners(values, total, interval, topk, PLACES, COUNT)
     tl.store(winners + PLACES(flags), labels, flags)
-    return tl.minimum(present, topk)
+    return Interval(low, interval.high, tl.minimum(interval.size, topk))
 
 
 @triton.jit
 def _choose_in_run(
     run: Run, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor,
     SIZE: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> Interval:  # fmt: skip
     """`_list_winners` for a run that fits SIZE lanes."""
     source, low, high, bias = run
     base = low // GROUP * GROUP
     lane = LANES(SIZE, 4)
     values = tl.load(source + base + lane, lane < tl.cdiv(high - base, GROUP) * GROUP, float("nan"))
-    return _list_winners(values, lane + (base + bias), high - low, floor, topk, winners, PLACES, COUNT)
+    interval = _interval_of(values, high - low, floor, COUNT)
+    return _list_winners(values, lane + (base + bias), high - low, interval, topk, winners, PLACES, COUNT)
 
 
 @triton.jit
 def _choose_in_groups(
-    scores: tl.tensor, groups: tl.tensor, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor, bias: tl.tensor,
+    scores: tl.tensor, groups: Interval, topk: tl.tensor, winners: tl.tensor, bias: tl.tensor,
     LIST: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> Interval:  # fmt: skip
     """Replace a list of groups by the best keys in them. A thread reads half a group at a time."""
     half = LANES(2 * LIST, 1)
-    position = tl.load(winners + half // 2, half // 2 < groups, -1) * GROUP + half % 2 * 4
+    position = tl.load(winners + half // 2, half // 2 < groups.size, -1) * GROUP + half % 2 * 4
     position = tl.join(position, position + 2).reshape(4 * LIST)
     position = tl.join(position, position + 1).reshape(GROUP * LIST)
     position = tl.max_contiguous(tl.multiple_of(position, 4), 4)
     values = tl.load(scores + position, position >= 0, float("nan"))
-    # `groups * GROUP` overcounts where the range ends inside a group. That is harmless: a floor brings a recount, and
-    # without one there are topk groups, so at least topk keys.
-    return _list_winners(values, position + bias, groups * GROUP, floor, topk, winners, PLACES, COUNT)
+    # No key below the maxima's interval can win: either topk maxima lie in it, or it begins just above the floor.
+    interval = Interval(groups.low, groups.high, COUNT(values >= _to_float(groups.low)))
+    return _list_winners(values, position + bias, groups.size * GROUP, interval, topk, winners, PLACES, COUNT)
 
 
 @triton.jit
@@ -150,7 +181,8 @@ def merge(
     position = place if run.bias is None else key - run.bias
     values = tl.load(tl.where(old, kept_scores + lane, run.source + position), old | new, float("nan"))
     tl.debug_barrier()  # every thread has read the kept ones before any overwrites them
-    flags = _winners(values, kept + run.high - run.low, topk, PLACES, COUNT)
+    total = kept + run.high - run.low
+    flags, _ = _winners(values, total, _interval_of(values, total, None, COUNT), topk, PLACES, COUNT)
     slots = PLACES(flags)
     tl.store(ids + slots, key, flags)
     tl.store(kept_scores + slots, values, flags)
@@ -184,9 +216,9 @@ def _choose_in_panel(
     tl.debug_barrier()  # the list is complete before other threads read it
     if GROUPED and grouped:
         scores, origin = window.scores, window.origin
-        found = _choose_in_groups(scores, found, floor, topk, winners, origin, LIST, LANES, PLACES, COUNT)
+        found = _choose_in_groups(scores, found, topk, winners, origin, LIST, LANES, PLACES, COUNT)
         tl.debug_barrier()
-    return found
+    return found.size
 
 
 @triton.jit(noinline=True)  # inlined in its loop, it would have its lanes hoisted, and spill

@@ -28,7 +28,7 @@ from longspan.ops.select.triton_tasks import (
     row_range,
     window_of,
 )
-from longspan.ops.select.triton_teams import members_of, score_team
+from longspan.ops.select.triton_teams import score_team
 
 LEAST_LISTS = tl.constexpr(4)  # of keys in a part
 
@@ -98,7 +98,7 @@ def finish_kernel(
     while task < rows * parts:
         leader, part = task // parts, task % parts
         size = tl.load(ledger(chunk) + TEAM_SIZE + leader)
-        rests = _rest(chunk, members_of(chunk, leader, size, TEAM), turn)
+        rests = _rest(chunk, tl.where(tl.arange(0, TEAM) < size, leader + tl.arange(0, TEAM), rows), turn)
         begin, end = keys_in_any(rests)
         part_keys = tl.maximum(tl.cdiv(end - begin, parts * LIST), LEAST_LISTS) * LIST
         team_parts = tl.cdiv(end - begin, part_keys)

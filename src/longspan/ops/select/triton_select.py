@@ -63,12 +63,16 @@ class Launcher:
         # Which of the two scoring kernels the call may use, with their tiles.
         teams = config.decode if config.decode.queries <= 4 else None
         if teams and heads > MOST_TEAM_HEADS:
-            teams = dataclasses.replace(teams, queries=1, registers=None)
-        elif teams and teams.registers and heads > 32:
-            teams = dataclasses.replace(teams, programs_per_processor=2, registers=None)
+            teams = dataclasses.replace(teams, queries=1)
         self.teams = teams if teams and (decoding or teams.queries == 4) else None
         self.tiles = None if decoding and teams else config.decode if decoding else config.score
-        self.descriptors, self.hopper = config.descriptors, config.hopper if backend == "hopper" else None
+        self.descriptors = config.descriptors and _suits_descriptors(problem)
+        self.gluon_tiles = self.gluon_teams = False
+        if self.descriptors and backend == "hopper" and dim * size >= 128:
+            if self.tiles and config.hopper_score and heads % config.hopper_score.stages == 0:
+                self.tiles, self.gluon_tiles = config.hopper_score, True
+            if self.teams and config.hopper_decode and self.teams.queries == 4:
+                self.teams, self.gluon_teams = config.hopper_decode, True
         self.schedule = Schedule(problem, self.teams is not None, self.tiles.queries if self.tiles else 1)
 
         self.workspace = q.new_empty(self.schedule.words, dtype=torch.float32)
@@ -94,14 +98,14 @@ class Launcher:
         problem, tiles = self.problem, self.tiles
         assert tiles is not None
         shared = (*self.scoring, tiles.keys, tiles.queries)
-        if not (self.descriptors and _suits_descriptors(problem)):
+        if not self.descriptors:
             return _series(score_kernel, self.device, tiles), (*shared, None, None)
         blocks = (problem.q.flatten(1), [tiles.queries, self.width]), (problem.k, [tiles.keys, self.width])
-        if self.hopper and self.width * problem.q.element_size() >= 128 and problem.q.shape[1] % self.hopper.stages == 0:
+        if self.gluon_tiles:
             from longspan.ops.select import hopper_score
 
             descriptors = [hopper_score.describe(*block) for block in blocks]
-            return _series(hopper_score.score_kernel, self.device, self.hopper), (*shared, *descriptors, self.hopper.stages)
+            return _series(hopper_score.score_kernel, self.device, tiles), (*shared, *descriptors, tiles.stages)
         descriptors = [TensorDescriptor.from_tensor(*block) for block in blocks]
         return _series(score_kernel, self.device, tiles), (*shared, *descriptors)
 
@@ -111,6 +115,11 @@ class Launcher:
         assert teams is not None
         head_tile = padded(self.problem.q.shape[1], 16 // teams.queries)
         arguments = (*self.scoring, teams.keys, teams.queries, head_tile, teams.stages)
+        if self.gluon_teams:
+            from longspan.ops.select import hopper_score, hopper_teams
+
+            descriptor = hopper_score.describe(self.problem.k, [teams.keys, self.width])
+            return _series(hopper_teams.teams_kernel, self.device, teams), (*arguments, descriptor)
         return _series(teams_kernel, self.device, teams), arguments
 
     def survey(self) -> Survey:
@@ -124,7 +133,7 @@ class Launcher:
         tiles, teams, processors = self.tiles, self.teams, self.processors
         if finishes:
             series, arguments = self.team_scorer
-            launch(finish_kernel, 2 * processors, self.device, *chunk, *self.outputs, *arguments, num_warps=4)
+            launch(finish_kernel, 2 * processors, self.device, *chunk, *self.outputs, *arguments[:9], 3, num_warps=4)
             return
         if planned:
             assert teams is not None
@@ -133,7 +142,7 @@ class Launcher:
             self.planner.launch(1, *chunk, capacity, programs, self.schedule.width, teams.queries, teams.keys)
         if tiles:
             if not planned:
-                programs = _equal_shares(ceil_div(rows, tiles.queries), room, self.hopper or tiles, processors)
+                programs = _equal_shares(ceil_div(rows, tiles.queries), room, tiles, processors)
             series, arguments = self.tile_scorer
             series.launch(programs, *chunk, *arguments)
         if teams and (planned or not tiles):

@@ -4,12 +4,14 @@ A team of four gives the same bits as `triton_score.py`: each sum runs through t
 out so that, on NVIDIA's tensor cores, a thread holds all the heads of one query. A team of one sums in any order.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from longspan.device.maths import dot, relu
 from longspan.device.storage import pair_addresses, tokens_of_head
-from longspan.device.tiles import load_features, load_tile, row_addresses
+from longspan.device.tiles import Rows, load_features, load_tile, row_addresses
 from longspan.ops.select.triton_score import Factors, Operands, any_needs_groups, store_scores
 from longspan.ops.select.triton_tasks import (
     COUNTS,
@@ -20,13 +22,25 @@ from longspan.ops.select.triton_tasks import (
     Ranges,
     Window,
     keys_in_any,
+    lanes,
     ledger,
     window_of,
 )
 
 
+class Task(NamedTuple):
+    """Some tiles of keys for one team."""
+
+    leader: tl.tensor  # its first row in the chunk
+    size: tl.tensor
+    window: Window  # of each of its rows
+    first_key: tl.tensor
+    tiles: tl.tensor
+    reached: tl.tensor  # where the next team's tiles begin
+
+
 @triton.jit
-def _by_query(columns: tl.tensor, TEAM: tl.constexpr) -> tl.tensor:
+def by_query(columns: tl.tensor, TEAM: tl.constexpr) -> tl.tensor:
     """[keys, columns] as [TEAM, keys, heads]. Queries take turns at the columns, two heads at a time."""
     KEYS: tl.constexpr = columns.shape[0]
     PAIRS: tl.constexpr = columns.shape[1] // TEAM // 2
@@ -39,25 +53,32 @@ def _halves(heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _add_in_order(sums: tl.tensor, weights: tl.tensor, terms: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+def add_in_order(sums: tl.tensor, weights: tl.tensor, terms: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
     """Add the first HEADS weighted terms along the last axis, one after another."""
     HALF: tl.constexpr = terms.shape[2] // 2
     if HALF == 0:
-        sums = tl.fma(weights.reshape(sums.shape), terms.reshape(sums.shape), sums)
+        sums = tl.fma(tl.sum(weights, 2), tl.sum(terms, 2), sums)
     else:
         early_weights, late_weights = _halves(weights)
         early_terms, late_terms = _halves(terms)
-        sums = _add_in_order(sums, early_weights, early_terms, min(HEADS, HALF))
+        sums = add_in_order(sums, early_weights, early_terms, min(HEADS, HALF))
         if HEADS > HALF:
-            sums = _add_in_order(sums, late_weights, late_terms, HEADS - HALF)
+            sums = add_in_order(sums, late_weights, late_terms, HEADS - HALF)
     return sums
 
 
 @triton.jit
-def members_of(chunk: Chunk, leader: tl.tensor, size: tl.tensor, TEAM: tl.constexpr) -> tl.tensor:
-    """The team's rows, padded with one that has no keys."""
-    member = tl.arange(0, TEAM)
-    return tl.where(member < size, leader + member, chunk.rows)
+def query_of(
+    chunk: Chunk, leader: tl.tensor, size: tl.tensor, column: tl.tensor, HEADS: tl.constexpr, TEAM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The row and head that a column of the product stands for, and whether there is one."""
+    member, head = column // 2 % TEAM, column // (2 * TEAM) * 2 + column % 2
+    return (chunk.first + leader + member).to(tl.int64), head.to(tl.int64), (member < size) & (head < HEADS)
+
+
+@triton.jit
+def weight_of(weights: Rows, row: tl.tensor, head: tl.tensor, present: tl.tensor) -> tl.tensor:
+    return tl.load(row_addresses(weights, row) + head * weights.feature_stride, present, 0).to(tl.float32)
 
 
 @triton.jit
@@ -70,11 +91,10 @@ def score_team(
     """Score `size` rows from `leader` on some tiles of keys."""
     TEAM: tl.constexpr = window.origin.shape[0]
     column = tl.arange(0, TEAM * HEAD_TILE)
-    member, head = column // 2 % TEAM, (column // (2 * TEAM) * 2 + column % 2).to(tl.int64)
-    row, present = (chunk.first + leader + member).to(tl.int64), (member < size) & (head < HEADS)
-    q, weights = operands.q, operands.weights
+    row, head, present = query_of(chunk, leader, size, column, HEADS, TEAM)
+    q = operands.q
     queries = load_features(pair_addresses(q, row, head)[:, None], q.feature_stride, present, 0, DIM, WIDTH)
-    weight = tl.load(row_addresses(weights, row) + head * weights.feature_stride, present, 0).to(tl.float32)[None, :]
+    weight = weight_of(operands.weights, row, head, present)[None, :]
 
     for tile in tl.range(tiles, num_stages=STAGES):  # naming the stages also has the keys' scales loaded ahead
         tile_key = first_key + tile * KEYS
@@ -82,8 +102,8 @@ def score_team(
         if TEAM == 1:  # a padding head's zeros times an infinite key are NaN
             sums = tl.sum(tl.where(head[None, :] < HEADS, weight * terms, 0.0), 1)[None, :]
         else:
-            each_weight = _by_query(weight.broadcast_to(terms.shape), TEAM)
-            sums = _add_in_order(tl.zeros((TEAM, KEYS), tl.float32), each_weight, _by_query(terms, TEAM), HEADS)
+            each_weight = by_query(weight.broadcast_to(terms.shape), TEAM)
+            sums = add_in_order(0.0, each_weight, by_query(terms, TEAM), HEADS)
         store_scores(sums, factors, tile_key, chunk.keys, window, grouped)
 
 
@@ -91,6 +111,36 @@ def score_team(
 def _share(total: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     total = total.to(tl.int64)
     return (total * part // parts).to(tl.int32), (total * (part + 1) // parts).to(tl.int32)
+
+
+@triton.jit
+def own_share(chunk: Chunk) -> tuple[tl.tensor, tl.tensor]:
+    """This program's part of all the teams' key tiles, laid end to end. Without a plan, one stands for its one task."""
+    done, stop = 0, 1
+    if chunk.planned != 0:
+        done, stop = _share(tl.load(ledger(chunk) + TEAM_WORK + LEDGER_ROWS - 1), tl.program_id(0), tl.num_programs(0))
+    return done, stop
+
+
+@triton.jit
+def next_task(
+    chunk: Chunk, turn: tl.tensor, done: tl.tensor, stop: tl.tensor, member: tl.tensor,
+    KEYS: tl.constexpr, LANES: tl.constexpr,
+) -> Task:  # fmt: skip
+    """The first team's tiles in `done..stop`. Without a plan, each row is a team, with an equal share of the programs."""
+    leader, size, reached = tl.program_id(0) % chunk.rows, 1, 1
+    if chunk.planned != 0:
+        leader = tl.sum((tl.load(ledger(chunk) + TEAM_WORK + LANES(LEDGER_ROWS, 4)) <= done).to(tl.int32))
+        size, reached = tl.load(ledger(chunk) + TEAM_SIZE + leader), tl.load(ledger(chunk) + TEAM_WORK + leader)
+    window = window_of(chunk, leader + member, turn)  # need not wait for the size
+    window = Window(window.origin, window.low, tl.where(member < size, window.high, 0), window.scores, window.room)
+    begin, end = keys_in_any(window)
+    tiles = tl.cdiv(end - begin, KEYS)
+    if chunk.planned != 0:
+        first_tile, end_tile = tiles - (reached - done), tiles - tl.maximum(reached - stop, 0)
+    else:
+        first_tile, end_tile = _share(tiles, tl.program_id(0) // chunk.rows, tl.num_programs(0) // chunk.rows)
+    return Task(leader, size, window, begin + first_tile * KEYS, end_tile - first_tile, reached)
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -101,27 +151,13 @@ def teams_kernel(
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, LIST: tl.constexpr, KEYS: tl.constexpr,
     TEAM: tl.constexpr, HEAD_TILE: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Programs take equal shares of all the teams' key tiles. Without a plan, each row has an equal share of them."""
     chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
-    program, programs = tl.program_id(0), tl.num_programs(0)
-    done, stop = 0, 1
-    if planned != 0:
-        done, stop = _share(tl.load(ledger(chunk) + TEAM_WORK + LEDGER_ROWS - 1), program, programs)
+    done, stop = own_share(chunk)
     while done < stop:
-        leader, size, reached = program % rows, 1, 1
-        if planned != 0:
-            leader = tl.sum((tl.load(ledger(chunk) + TEAM_WORK + tl.arange(0, LEDGER_ROWS)) <= done).to(tl.int32))
-            size, reached = tl.load(ledger(chunk) + TEAM_SIZE + leader), tl.load(ledger(chunk) + TEAM_WORK + leader)
-        window = window_of(chunk, members_of(chunk, leader, size, TEAM), turn)
-        begin, end = keys_in_any(window)
-        tiles = tl.cdiv(end - begin, KEYS)
-        if planned != 0:
-            first_tile, end_tile = tiles - (reached - done), tiles - tl.maximum(reached - stop, 0)
-        else:
-            first_tile, end_tile = _share(tiles, program // rows, programs // rows)
-        if first_tile < end_tile:
+        task = next_task(chunk, turn, done, stop, tl.arange(0, TEAM), KEYS, lanes)
+        if task.tiles > 0:
             score_team(
-                chunk, operands, factors, leader, size, window, begin + first_tile * KEYS, end_tile - first_tile,
-                any_needs_groups(window, LIST), HEADS, DIM, WIDTH, KEYS, HEAD_TILE, STAGES,
+                chunk, operands, factors, task.leader, task.size, task.window, task.first_key, task.tiles,
+                any_needs_groups(task.window, LIST), HEADS, DIM, WIDTH, KEYS, HEAD_TILE, STAGES,
             )  # fmt: skip
-        done = reached
+        done = task.reached
