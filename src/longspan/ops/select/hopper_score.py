@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from longspan.device.hopper import barrier, pinned, tma_load
+from longspan.device.hopper import barrier, opaque_zero, pinned, tma_load
 from longspan.device.hopper_ring import Ring, acquire_filled, new_barriers
 from longspan.device.maths import INFINITY, relu
 from longspan.device.tiles import row_addresses
@@ -161,7 +161,8 @@ def score_kernel(
             weights = gl.load(row_weights + first_head * head_stride).to(gl.float32)
             for stage in gl.static_range(STAGES):
                 mbarrier.wait(query_ring.filled.index(stage), lap & 1)
-                product = warpgroup_mma(query_ring.buffers.index(stage), key_tile, zeros, use_acc=False, is_async=True)
+                query_tile = query_ring.buffers.index(stage + opaque_zero(first_head))
+                product = warpgroup_mma(query_tile, key_tile, zeros, use_acc=False, is_async=True)
                 barrier()  # every warp is done with the previous head, whose stage is filled next
                 head = first_head + (stage + STAGES - 1)
                 column = gl.where(head < HEADS, head, head - HEADS) * DIM

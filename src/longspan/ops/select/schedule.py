@@ -21,7 +21,6 @@ MOST_ROWS = 16_384  # in a surveyed chunk
 FEW_TURNS = 8  # a call with no more needs no survey
 FEW_PAIRS = 2**17  # of decoding queries and keys: scoring them all takes no longer than a plan
 FEW_KEYS = 2**14  # likewise for a tile of queries
-KEYS_A_TURN = 2**20  # reading them takes several times as long as an empty turn
 
 
 class Turn(NamedTuple):
@@ -144,7 +143,7 @@ class Schedule:
 
     def wants_finish(self) -> bool:
         """Whether a captured call would lose much time to empty turns, if it proved to be decoding."""
-        return self.plans and self._most_turns() > 1 + self.keys // KEYS_A_TURN and self.keys > self.panel
+        return self.plans and self.keys > self.panel and self._most_turns() > 1
 
     def turns_with_finish(self) -> Iterator[Turn]:
         """Chunks are sized for a batch that reads every key with four queries."""
@@ -155,7 +154,7 @@ class Schedule:
         while first < self.queries:
             rows = min(self._rows_that_fit(least, True, self.queries - first), most_rows)
             turn = self._first_turn(first, rows, self.all_keys, True)
-            most, launched = ceil_div(self.keys, turn.room), 1 + self.keys * rows // (4 * KEYS_A_TURN * self.queries)
-            for number in range(min(most, launched + 1)):
-                yield turn._replace(number=number, finishes=number == launched)
+            yield turn
+            if turn.room < self.keys:
+                yield turn._replace(number=1, finishes=True)
             first += rows

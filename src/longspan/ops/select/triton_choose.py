@@ -120,13 +120,13 @@ def _winners(
 
 @triton.jit
 def _list_winners(
-    values: tl.tensor, labels: tl.tensor, total: tl.tensor, interval: Interval, topk: tl.tensor, winners: tl.tensor,
-    PLACES: tl.constexpr, COUNT: tl.constexpr,
+    values: tl.tensor, positions: tl.tensor, bias: tl.tensor, total: tl.tensor, interval: Interval, topk: tl.tensor,
+    winners: tl.tensor, PLACES: tl.constexpr, COUNT: tl.constexpr,
 ) -> Interval:  # fmt: skip
-    """Store the labels of the best values in the interval. Returns an interval that holds them, with their count."""
+    """Store `positions + bias` for the best values in the interval. Returns one that holds those, with their count."""
     tl.debug_barrier()  # `winners` may be the memory that the threads have just read their candidates from
     flags, low = _winners(values, total, interval, topk, PLACES, COUNT)
-    tl.store(winners + PLACES(flags), labels, flags)
+    tl.store(winners + PLACES(flags), positions + bias, flags)
     return Interval(low, interval.high, tl.minimum(interval.size, topk))
 
 
@@ -141,7 +141,7 @@ def _choose_in_run(
     lane = LANES(SIZE, 4)
     values = tl.load(source + base + lane, lane < tl.cdiv(high - base, GROUP) * GROUP, float("nan"))
     interval = _interval_of(values, high - low, floor, COUNT)
-    return _list_winners(values, lane + (base + bias), high - low, interval, topk, winners, PLACES, COUNT)
+    return _list_winners(values, lane, base + bias, high - low, interval, topk, winners, PLACES, COUNT)
 
 
 @triton.jit
@@ -158,7 +158,7 @@ def _choose_in_groups(
     values = tl.load(scores + position, position >= 0, float("nan"))
     # No key below the maxima's interval can win: either topk maxima lie in it, or it begins just above the floor.
     interval = Interval(groups.low, groups.high, COUNT(values >= _to_float(groups.low)))
-    return _list_winners(values, position + bias, groups.size * GROUP, interval, topk, winners, PLACES, COUNT)
+    return _list_winners(values, position, bias, groups.size * GROUP, interval, topk, winners, PLACES, COUNT)
 
 
 @triton.jit

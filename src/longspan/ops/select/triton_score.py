@@ -94,7 +94,8 @@ def find_task(chunk: Chunk, QUERIES: tl.constexpr, LANES: tl.constexpr) -> tuple
     """This program's tile of queries, its rank among that tile's programs, and their count."""
     program = tl.program_id(0)
     if chunk.planned != 0:
-        bounds = tl.load(ledger(chunk) + TILE_PROGRAMS + LANES(LEDGER_ROWS // QUERIES, 1))
+        lane = LANES(32, 1)  # a whole warp's reduction leaves its result in a uniform register
+        bounds = tl.load(ledger(chunk) + TILE_PROGRAMS + lane, lane < LEDGER_ROWS // QUERIES, tl.num_programs(0))
         tile, earlier = tl.sum((bounds <= program).to(tl.int32)), tl.max(tl.where(bounds <= program, bounds, 0))
         split, splits = program - earlier, tl.min(tl.where(bounds > program, bounds, tl.num_programs(0))) - earlier
     else:  # under causal ranges, the longest rows first
