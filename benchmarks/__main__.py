@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -80,9 +79,8 @@ def benchmark(options: argparse.Namespace, cases: list[Case]) -> tuple[Path, lis
     if options.jobs:
         compiling.compile_all(cases, settings, options.jobs)
         print(f"Compiling took {time.perf_counter() - start:.0f} s.", flush=True)
-    run = stages[0][1].submit(worker.describe_run, triton.__version__).result() | {"alone": options.alone}
-    path = options.output or store.RESULTS / (re.sub(r"\W+", "-", run["gpu"]).lower() + ".json")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    run = stages[0][1].submit(worker.describe_run).result() | {"alone": options.alone}
+    path = options.output or store.path_for(run)
     failures = [each for stage, process in stages for each in _run_stage(stage, process, settings, path, run)]
     print(f"The run took {time.perf_counter() - start:.0f} s, under Triton {triton.__version__}. Results: {path}")
     return path, failures

@@ -23,6 +23,8 @@ REHEARSED = {
     ("attention", "64over8x64-window"): None,
     ("attention", "64over8x64-documents"): None,
     ("attention", "4over1x128-refiner-tenth"): None,
+    **{("attention", f"16x{dims}-causal"): None for dims in ("192to128", 256, 96, 72)},
+    **{("attention", case): None for case in ("8x128-float32", "32over1x128-causal", "16x128-packed-32")},
     ("select_topk", "128K"): 65_536,
     ("sparse_mla", "last-4096-of-128K"): None,
     ("indexer_loss", "sparse-16K"): 4096,

@@ -7,6 +7,10 @@ Table = tuple[list[str], list[list[str]]]  # the header and the lines
 HEADER = ["Case", "Step", "longspan", "Rate (of ceiling)", "Temporary MiB", "Others: time (our speed-up), MiB"]
 
 
+def markdown(header: list[str], lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
+
+
 def _digits(value: float) -> int:
     return 2 if value < 10 else 1 if value < 100 else 0
 

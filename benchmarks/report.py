@@ -5,8 +5,9 @@ from pathlib import Path
 
 from benchmarks import headline, projection, store
 from benchmarks.cases import OPERATORS
-from benchmarks.formats import HEADER, Table, cells, rate
+from benchmarks.formats import HEADER, Table, cells, markdown, rate
 from benchmarks.store import Row, Run
+from benchmarks.sweep import tables as sweep
 from benchmarks.trial import OURS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -25,14 +26,14 @@ TENTHS = {
 }
 
 
-def _table(header: list[str], lines: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
+def _series(triton: str, alone: bool) -> tuple[dict[str, Run], list[Row]]:
+    runs, rows = store.read(store.PUBLISHED)
+    return runs, [row for row in rows if store.series(runs[row["run"]]) == (triton, alone)]
 
 
 def published(triton: str = store.TABLES_TRITON, alone: bool = False) -> tuple[dict[str, Run], list[Row]]:
     """The runs, and one series' rows for today's cases at their own token counts."""
-    runs, rows = store.read(store.PUBLISHED)
-    rows = [row for row in rows if store.series(runs[row["run"]]) == (triton, alone)]
+    runs, rows = _series(triton, alone)
     order = [(operator, case, tokens) for operator, cases in OPERATORS.items() for case, (tokens, _) in cases.items()]
     return runs, [row for key in order for row in rows if store.identity(row)[:3] == key]
 
@@ -80,10 +81,13 @@ def page_text(page: Path) -> str:
     }
     older, newer = (published(triton, alone=True)[1] for triton in (store.TABLES_TRITON, store.OTHER_TRITON))
     tables |= {"headline": headline.table(rows), "growth": _growth(rows), "projection": projection.table(rows)}
-    tables |= {"machine": _machines(runs, rows + older + newer), "triton": headline.versions_table(older, newer)}
+    swept = sweep.current(_series(store.TABLES_TRITON, alone=False)[1])
+    tables |= {"sweep": sweep.summary(swept), "worst": sweep.worst(swept)}
+    tables["machine"] = _machines(runs, rows + older + newer + swept)
+    tables["triton"] = headline.versions_table(older, newer)
     pattern = r"<!-- (\w+) -->\n.*?<!-- end -->"
     return re.sub(
-        pattern, lambda m: f"<!-- {m[1]} -->\n{_table(*tables[m[1]])}\n<!-- end -->", page.read_text(), flags=re.S
+        pattern, lambda m: f"<!-- {m[1]} -->\n{markdown(*tables[m[1]])}\n<!-- end -->", page.read_text(), flags=re.S
     )
 
 

@@ -1,6 +1,7 @@
 """The results file: runs, each with its versions and ceilings, and the rows that they measured."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,17 @@ def read(path: Path) -> tuple[dict[str, Run], list[Row]]:
     return stored["runs"], stored["rows"]
 
 
-def record(path: Path, run: Run, row: Row) -> None:
-    """Replace the same measurement of the same series, if it is stored, and keep all others."""
+def path_for(run: Run) -> Path:
+    return RESULTS / (re.sub(r"\W+", "-", run["gpu"]).lower() + ".json")
+
+
+def record(path: Path, run: Run, *new: Row) -> None:
+    """Replace the same measurements of the same series, if they are stored, and keep all others. A row is a line."""
     runs, rows = read(path) if path.exists() else ({}, [])
-    runs[row["run"]] = run
-    rows = [*{(identity(each), series(runs[each["run"]])): each for each in [*rows, row]}.values()]
+    runs |= {row["run"]: run for row in new}
+    rows = [*{(identity(each), series(runs[each["run"]])): each for each in [*rows, *new]}.values()]
+    runs, lines = {each["run"]: runs[each["run"]] for each in rows}, ",\n".join(map(json.dumps, rows))
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps({"runs": {each["run"]: runs[each["run"]] for each in rows}, "rows": rows}, indent=1))
+    partial.write_text(f'{{"runs": {json.dumps(runs, indent=1)},\n"rows": [\n{lines}\n]}}\n')
     partial.replace(path)

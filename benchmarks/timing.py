@@ -1,5 +1,6 @@
 """Timing contenders in alternation under unbroken load, and the machine's ceilings."""
 
+import datetime
 import functools
 import math
 import time
@@ -21,6 +22,7 @@ class Span(NamedTuple):
 
 USUAL, LONG = Span(200, 300, 2), Span(1000, 1000, 3)
 WARM_UP_MS = 30  # opens each turn
+BRIEF_MS, BRIEF_CALLS = 6, 8  # the most of each, after the first timed call
 TINY_MS = 1  # a shorter call may take the host longer to launch than the GPU to run
 CYCLES_PER_MS = 2 * 10**6
 
@@ -117,10 +119,30 @@ def alternate(
     return times
 
 
+def briefly(run: Call, clock: str = "events") -> list[float]:
+    """Milliseconds of a few calls, where there are too many contenders to give each a turn."""
+    run()
+    run = _captured(run) if clock == "graph" else run
+    start = _now_ms()
+    enqueue(run)
+    host_ms = 1.5 * (_now_ms() - start)
+    first = enqueue(run, host_ms)()
+    calls = min(int(BRIEF_MS / first), BRIEF_CALLS)
+    return [first] + [read() for read in [enqueue(run, max(host_ms - first, 0)) for _ in range(calls)]]
+
+
 def load(span_ms: float) -> None:
     """Keep the GPU busy, ahead of a call that is too slow to serve as its own lead-in."""
     a = randn(8192, 8192)
     _turn(lambda: a @ a.T, span_ms)
+
+
+def describe_run() -> dict[str, Any]:
+    import triton
+
+    started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    versions = {"torch": str(torch.__version__), "triton": triton.__version__, "cudnn": torch.backends.cudnn.version()}
+    return {"started": started, "gpu": torch.cuda.get_device_name(), **versions, "ceilings": {}}
 
 
 def ceilings() -> dict[str, float]:

@@ -1,6 +1,5 @@
 """What a benchmark process does on the GPU. Cases run in such processes, so that a fault ends only one case."""
 
-import datetime
 import gc
 import importlib
 import multiprocessing
@@ -13,7 +12,7 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 
-from benchmarks import formats, headline, store, timing
+from benchmarks import cache_keys, formats, headline, store, timing
 from benchmarks.cases import OPERATORS
 from benchmarks.measuring import measure
 from benchmarks.trial import OURS
@@ -30,6 +29,7 @@ def _set_up(modules: tuple[str, ...]) -> None:
     # torch.compile's kernels are cached, but not its choice among them, which other processes would have disturbed.
     torch._inductor.config.autotune_local_cache = False
     torch._functorch.config.donated_buffer = False  # a backward pass is run many times
+    cache_keys.settle()
     for module in modules:
         importlib.import_module(module)
 
@@ -46,10 +46,8 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def describe_run(triton: str) -> store.Run:
-    started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    run = {"started": started, "gpu": torch.cuda.get_device_name(), "torch": str(torch.__version__), "triton": triton}
-    return run | {"cudnn": torch.backends.cudnn.version(), "ceilings": timing.ceilings()}
+def describe_run() -> store.Run:
+    return timing.describe_run() | {"ceilings": timing.ceilings()}
 
 
 def _record_trials(operator: str, case: str, settings: Settings, path: Path, run: store.Run) -> list[str]:

@@ -14,6 +14,7 @@ import torch
 import longspan
 from benchmarks import compiling, headline, report, store
 from benchmarks.cases import EXPENSIVE, OPERATORS
+from benchmarks.sweep import shapes, steps, tables, worker
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -84,3 +85,29 @@ def test_a_result_replaces_only_that_of_its_own_series(tmp_path):
         store.record(tmp_path / "results.json", {"triton": triton, "alone": name == "alone"}, row | {"run": name})
     runs, rows = store.read(tmp_path / "results.json")
     assert sorted(runs) == sorted(each["run"] for each in rows) == ["alone", "second", "third"]
+
+
+def test_the_sweep_has_steps_for_every_operator_and_reaches_every_listed_dim():
+    assert set(worker.STEPS) == set(shapes.DRAWS)
+    drawn = [shapes.draw("attention", number) for number in range(shapes.COUNT)]
+    assert {shape.options["dims"] for shape in drawn} == set(shapes.HEAD_DIMS)
+    assert drawn[7] == shapes.draw("attention", 7)
+
+
+def test_the_sweep_counts_pairs_and_bounds_as_the_docs_say():
+    batch = shapes.Batch("chunk", (3, 2), (5, 2))
+    assert [shapes.attention_pairs(batch, mask) for mask in ("full", "causal", 4)] == [19, 15, 14]
+    assert steps.bound_ms(3e9) == steps.bound_ms(1, 7e11) == pytest.approx(1.025)
+    assert steps.bound_ms(3e9, 7e11, 7.6e9, 6.4e9) == pytest.approx(2.025)
+
+
+def test_a_swept_shape_counts_as_its_worst_step_against_its_fastest_peer():
+    def row(number, step, **ms):
+        return {"case": f"attention {number}", "shape": "", "step": step, "bound_ms": 1.0, "ms": ms}
+
+    rows = [row(0, "forward", longspan=4, a=8, b=2), row(0, "backward", longspan=9, a=9), row(1, "forward", longspan=1)]
+    assert tables.summary(rows)[1] == [["attention", "2 of 200", "1.50", "2.00", "1"]]
+    assert [(line[2], line[4]) for line in tables.worst(rows)[1]] == [
+        ("forward", "b: 2.00 ms"),
+        ("forward", "bound: 1.00 ms"),
+    ]

@@ -1,6 +1,5 @@
-"""Attention in bf16: ours with a sink, its peers without one."""
+"""Attention. On the models' own shapes ours has a sink, though its peers have none."""
 
-import inspect
 import itertools
 import random
 import time
@@ -9,32 +8,17 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
 import longspan
+from benchmarks import sdpa
 from benchmarks.trial import OURS, Trial, assert_rows_close, backward_of, lazy_backward_of, randn
 
 DETERMINISTIC = f"{OURS} (deterministic)"
 VARLEN = "varlen_attn"
 FLEX_BLOCK = 128
 REFINER_FRAME, REFINER_BLOCK, REFINER_TAIL = (68, 120), (8, 4, 4), 750
-
-
-def _batched(function: Callable[..., Tensor], sequences: int) -> Callable[..., Tensor]:
-    """Give a [batch, heads, tokens, dim] function our layout, through views."""
-
-    def run(*operands: Tensor) -> Tensor:
-        out = function(*(x.unflatten(0, (sequences, -1)).transpose(1, 2) for x in operands))
-        return out.transpose(1, 2).flatten(0, 1)
-
-    return run
-
-
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
 
 def _block_mask(lowest: Tensor, band: Callable[..., Tensor]) -> BlockMask:
@@ -63,10 +47,12 @@ def _trials(
     peers: dict[str, tuple[Callable[..., Tensor], list[Tensor]]],
     pairs: int,
     deterministic: bool = False,
+    with_sink: bool = True,
 ) -> Iterator[Trial]:
     """Each peer is a function and its operands, whose key heads may be repeated."""
-    _, heads, dim = inputs[0].shape
-    upstream, sink = randn(*inputs[0].shape), randn(heads, dtype=torch.float32, grad=True)
+    (tokens, heads, dim), value_dim, dtype = inputs[0].shape, inputs[2].shape[2], inputs[0].dtype
+    upstream, tolerance = randn(tokens, heads, value_dim, dtype=dtype), 1e-4 if dtype == torch.float32 else 0.03
+    sink = randn(heads, dtype=torch.float32, grad=True) if with_sink else None
     calls = {OURS: (partial(ours, sink=sink), inputs), **peers}
 
     # The reference checks the first key head and its query heads.
@@ -79,20 +65,20 @@ def _trials(
         return out.detach(), *torch.autograd.grad(out, part, upstream[:, :group])
 
     def check(name: str, results: Tensor | tuple[Tensor, ...]) -> None:
-        out, *gradients = expected(name not in peers)
+        out, *gradients = expected(with_sink and name not in peers)
         if isinstance(results, Tensor):
-            assert_rows_close(name, results[:, :group], out)
+            assert_rows_close(name, results[:, :group], out, tolerance)
             return
         for actual, wanted, operand in zip(results, gradients, inputs, strict=False):
             repeats = actual.unflatten(1, (operand.shape[1], -1))[:, : wanted.shape[1]]
-            assert_rows_close(name, repeats.float().sum(2).flatten(1), wanted.flatten(1))  # a row is a token
+            assert_rows_close(name, repeats.float().sum(2).flatten(1), wanted.flatten(1), tolerance)  # a row is a token
 
-    flops = 4 * dim * heads * pairs
+    flops = 2 * (dim + value_dim) * heads * pairs
     yield Trial("forward", {name: partial(run, *operands) for name, (run, operands) in calls.items()}, check, flops)
     if deterministic:
         calls[DETERMINISTIC] = (partial(ours, sink=sink, deterministic=True), inputs)
     backward = {
-        name: lazy_backward_of(partial(run, *operands), operands + [sink] * (name not in peers), upstream)
+        name: lazy_backward_of(partial(run, *operands), operands + [sink] * (with_sink and name not in peers), upstream)
         for name, (run, operands) in calls.items()
     }
     yield Trial("backward", backward, check, 2.5 * flops)
@@ -117,11 +103,30 @@ def trials(
     offsets = torch.arange(sequences + 1, device="cuda") * length if sequences > 1 else None
     ours = partial(longspan.attention, cu_seqlens_q=offsets, causal=causal, softcap=softcap)
     mask = _block_mask(torch.zeros(length, device="cuda"), lambda b, h, i, j: j <= i) if causal else None
-    peers = {"FlexAttention": (_batched(_flex(mask, softcap), sequences), inputs)}
+    peers = {"FlexAttention": (sdpa.batched(_flex(mask, softcap), sequences), inputs)}
     if softcap is None:
-        peers["cuDNN"] = (_batched(partial(_cudnn, causal=causal), sequences), inputs)
+        peers[sdpa.CUDNN] = (sdpa.batched(partial(sdpa.on_backend, sdpa.CUDNN, is_causal=causal), sequences), inputs)
     pairs = sequences * (length * (length + 1) // 2 if causal else length**2)
     yield from _trials(inputs, ours, peers, pairs, deterministic)
+
+
+def sdpa_trials(
+    tokens: int,
+    dim: int = 128,
+    value_dim: int | None = None,
+    heads: int = 16,
+    key_heads: int = 16,
+    length: int | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Iterator[Trial]:
+    """Causal, in sequences of `length`, with no sink, beside every SDPA backend that takes the call."""
+    length = min(length or tokens, tokens)
+    sequences, sizes = tokens // length, ((heads, dim), (key_heads, dim), (key_heads, value_dim or dim))
+    inputs = [randn(sequences * length, *size, dtype=dtype, grad=True) for size in sizes]
+    offsets = torch.arange(sequences + 1, dtype=torch.int32, device="cuda") * length if sequences > 1 else None
+    ours = partial(longspan.attention, cu_seqlens_q=offsets, causal=True)
+    peers = {name: (run, inputs) for name, run in sdpa.backends_for(inputs, sequences, causal=True).items()}
+    yield from _trials(inputs, ours, peers, sequences * length * (length + 1) // 2, with_sink=False)
 
 
 def lone_trials(tokens: int) -> Iterator[Trial]:
@@ -146,8 +151,8 @@ def banded_trials(tokens: int, window: int | None = None) -> Iterator[Trial]:
     inputs = _operands(tokens, 64, 8, 64)
     longest = max(end - start for start, end in itertools.pairwise(bounds))
     varlen = partial(varlen_attn, cu_seq_q=offsets, cu_seq_k=offsets, max_q=longest, max_k=longest)
-    peers = {"FlexAttention": (_batched(_flex(mask), 1), inputs)}
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+    peers = {"FlexAttention": (sdpa.batched(_flex(mask), 1), inputs)}
+    if sdpa.VARLEN_GQA:
         peers[VARLEN] = (partial(varlen, window_size=(left, 0), enable_gqa=True), inputs)
     else:  # torch 2.11; the repetition is not timed
         repeated = [x.detach().repeat_interleave(64 // x.shape[1], 1).requires_grad_() for x in inputs]
@@ -219,6 +224,11 @@ CASES = {
     "64over8x64-window": (16_384, partial(banded_trials, window=128)),
     "64over8x64-documents": (65_536, banded_trials),
     "64over8x64-decoding": (131_072, decoding_trials),
+    "16x192to128-causal": (8192, partial(sdpa_trials, dim=192, value_dim=128)),
+    **{f"16x{dim}-causal": (8192, partial(sdpa_trials, dim=dim)) for dim in (256, 96, 72)},
+    "32over1x128-causal": (4096, partial(sdpa_trials, heads=32, key_heads=1)),
+    **{f"16x128-packed-{length}": (32_768, partial(sdpa_trials, length=length)) for length in (32, 128, 512)},
+    "8x128-float32": (4096, partial(sdpa_trials, heads=8, key_heads=8, dtype=torch.float32)),
     "4over1x128-refiner": (514_080, refiner_trials),
     "4over1x128-refiner-tenth": (51_408, refiner_trials),
 }

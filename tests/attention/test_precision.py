@@ -1,4 +1,4 @@
-"""Gradients at the ends of float16's range, and under large logits."""
+"""The ends of float16's and float32's ranges, large logits and long sums."""
 
 import math
 from functools import partial
@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from tests.attention.cases import attend, operands, upstream_for
+from tests.attention.cases import attend, check, operands, upstream_for
 from tests.attention.oracle import dense_attention, dense_mask, masked_probabilities
-from tests.support.compare import assert_accurate_in_range, results_and_gradients
+from tests.support.compare import assert_accurate_in_range, assert_matches_oracle, results_and_gradients
 from tests.support.roundings import attention_terms, logit_drift
 from tests.support.sites import everywhere, on
 
@@ -56,3 +56,34 @@ def test_large_logits_move_each_probability_by_no_more_than_the_documented_share
     actual = results_and_gradients(attend(site, scale=scale), inputs, upstream)["gradient of v"][:, 0].T
     exact = masked_probabilities(q.double(), k.double(), dense_mask(q, k), inputs["sink"], scale)[0][:, 0]
     assert (actual / exact).log().abs().max() <= logit_drift(q, k, scale)
+
+
+@on("triton")
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize(("key_size", "value_size"), [(2.0**-118, 1.0), (2.0**118, 2.0**-8), (1.0, 2.0**-118)])
+def test_float32_keeps_its_accuracy_near_the_ends_of_its_range(site, queries, key_size, value_size):
+    inputs = operands(site, queries, 70, 2, 1, 64)
+    inputs["q"] /= key_size
+    inputs["k"] *= key_size
+    inputs["v"] *= value_size
+    check(site, inputs, causal=True)
+
+
+@on("triton")
+def test_the_largest_float32_stays_hidden_behind_a_mask(site):
+    inputs = operands(site, 40, 40, 2, 1, 64)
+    expected = attend(site, causal=True)(**inputs)[0]
+    inputs["k"][-1], inputs["v"][-1] = torch.finfo(torch.float32).max, torch.finfo(torch.float32).min
+    assert torch.equal(attend(site, causal=True)(**inputs)[0][:-1], expected[:-1])
+
+
+@pytest.mark.gpu
+@on("triton")
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 200_000), (8192, 8192)])
+def test_float32_sums_of_one_sign_do_not_drift(site, dim, queries, keys):
+    """Tensor cores truncate, so a sum that they kept through a long walk would come out too small."""
+    inputs = operands(site, queries, keys, 2, 1, dim)
+    inputs["v"] += 1
+    upstream = [x + 1 for x in upstream_for(site, inputs)]
+    assert_matches_oracle(attend(site), dense_attention, inputs, upstream)

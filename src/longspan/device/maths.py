@@ -9,13 +9,13 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 INFINITY = tl.constexpr(float("inf"))
 LARGEST = tl.constexpr(3.4028234663852886e38)  # in float32
-_INTERPRETED = tl.constexpr(interpreting())
+INTERPRETED = tl.constexpr(interpreting())
 
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, accumulator: tl.tensor = None) -> tl.tensor:
     """A matrix product summed in float32, never through TF32."""
-    if _INTERPRETED:  # it would multiply the bits of bfloat16 as integers
+    if INTERPRETED:  # it would multiply the bits of bfloat16 as integers
         left, right = left.to(tl.float32), right.to(tl.float32)
     if left.dtype == tl.float32:
         result = tl.dot(left, right, accumulator, input_precision="ieee")

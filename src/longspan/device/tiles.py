@@ -47,13 +47,15 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    base: tl.tensor, row_stride: tl.tensor, first: tl.tensor, end: tl.tensor, tile: tl.tensor, FEATURES: tl.constexpr
-) -> None:
-    """The inverse of `load_tile`, into a tensor with contiguous features."""
+    base: tl.tensor, row_stride: tl.tensor, first: tl.tensor, end: tl.tensor, tile: tl.tensor, FEATURES: tl.constexpr,
+    feature: tl.tensor = 0,
+) -> None:  # fmt: skip
+    """The inverse of `load_tile`, into a tensor with contiguous features. The tile begins at `feature`."""
     ROWS: tl.constexpr = tile.shape[0]
     WIDTH: tl.constexpr = tile.shape[1]
-    present = (tl.arange(0, WIDTH)[None, :] < FEATURES) & (tl.arange(0, ROWS)[:, None] < end - first)
-    tl.store(_tile_addresses(Rows(base, row_stride, 1), first, ROWS, WIDTH), tile.to(base.dtype.element_ty), present)
+    present = (feature + tl.arange(0, WIDTH)[None, :] < FEATURES) & (tl.arange(0, ROWS)[:, None] < end - first)
+    addresses = _tile_addresses(Rows(base + feature, row_stride, 1), first, ROWS, WIDTH)
+    tl.store(addresses, tile.to(base.dtype.element_ty), present)
 
 
 @triton.jit

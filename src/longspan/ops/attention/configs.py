@@ -11,6 +11,7 @@ class Tiles:
     keys: int
     warps: int
     stages: int
+    features: int = 256  # of a result, in one program; each *slice* of a wider one computes the scores again
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ TUNED = {
         (2, 64): Config(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 32, 4, 3)),
         (2, 128): Config(Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 3)),
         (2, 256): Config(Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 2)),
+        (4, 64): Config(Tiles(128, 64, 8, 2), Tiles(128, 64, 8, 2), Tiles(32, 128, 8, 2)),
+        (4, 128): Config(Tiles(64, 32, 4, 1), Tiles(128, 16, 8, 2), Tiles(16, 128, 8, 1)),
+        (4, 256): Config(Tiles(64, 32, 4, 1, 128), Tiles(128, 64, 8, 1, 128), Tiles(16, 128, 8, 1, 128)),
     },
 }
 # Each entry has tiles of rising size.
@@ -59,6 +63,9 @@ TUNED_DECODING = {
         (2, 64): (Decoding(16, 128, 4, 3), Decoding(64, 128, 4, 3), Decoding(128, 64, 8, 3, mask_all=False)),
         (2, 128): (Decoding(16, 64, 4, 3), Decoding(64, 64, 4, 3), Decoding(128, 128, 8, 3, mask_all=False)),
         (2, 256): (Decoding(16, 32, 4, 3), Decoding(64, 32, 4, 3), Decoding(128, 64, 8, 2, mask_all=False)),
+        (4, 64): (Decoding(16, 64, 4, 2), Decoding(64, 64, 4, 2)),
+        (4, 128): (Decoding(16, 32, 4, 2), Decoding(64, 32, 4, 1)),
+        (4, 256): (Decoding(16, 32, 8, 2),),
     },
 }
 

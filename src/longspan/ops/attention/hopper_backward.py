@@ -261,7 +261,9 @@ def backward(
     shares, abreast = _teams(problem, config.keys)
     turnstiles, copies = None, 1
     if is_deterministic(problem):
-        turnstiles = lse.new_zeros(1 + slot_count(q, problem.query_offsets, TILE.value) * heads + heads, dtype=torch.int32)
+        turnstiles = lse.new_zeros(
+            1 + slot_count(q, problem.query_offsets, TILE.value) * heads + heads, dtype=torch.int32
+        )
         copies = shares
     grad_k, grad_v = (
         lse.new_zeros(key_heads, copies, *sums_shape(x)[1:]) if shares > 1 else new_gradient(x) for x in (k, v)

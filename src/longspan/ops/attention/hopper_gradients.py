@@ -106,7 +106,9 @@ def _weigh(
 
 
 @gluon.jit
-def _score_gradient(work: Work, sloped: gl.tensor, grad_weights: gl.tensor, stage: gl.tensor, rings: Rings) -> gl.tensor:
+def _score_gradient(
+    work: Work, sloped: gl.tensor, grad_weights: gl.tensor, stage: gl.tensor, rings: Rings
+) -> gl.tensor:
     delta = rings.queries.buffers.statistics.index(stage).slice(TILE, TILE).load(BY_QUERY)[None, :]
     if work.lift is not None:  # the loader has lifted `delta`
         grad_weights *= work.lift * (1 / BOOST)

@@ -24,7 +24,10 @@ def await_turns(work: Work, turnstiles: gl.tensor, heads: gl.tensor, shared_end:
             stage = acquire_empty(exchange, step)
             waiting = tile < shared_end
             while waiting:
-                waiting = gl.atomic_add(turnstiles + gl.cast(tile, gl.int64) * heads + head, 0, sem="acquire") < work.task.first
+                waiting = (
+                    gl.atomic_add(turnstiles + gl.cast(tile, gl.int64) * heads + head, 0, sem="acquire")
+                    < work.task.first
+                )
             publish(exchange, stage)
             step += 1
 

@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from longspan.core.sinks import merged_sink
-from longspan.device.maths import INFINITY, LOG2_E, dot, tanh
+from longspan.device.maths import INFINITY, LOG2_E, tanh
+from longspan.device.products import fast_dot
 from longspan.device.softmax import advance_softmax, finish_softmax
 from longspan.device.storage import tokens_in_span
 from longspan.device.tiles import Rows, load_tile, store_tile, width_for
@@ -51,7 +52,7 @@ def attend_tile(
 ) -> State:  # fmt: skip
     """The state after the tile of keys `start..stop`. Only an EDGE tile is masked."""
     key_tile = load_tile(k, start, stop, KEYS, DIM, query_tile.shape[1], EDGE)
-    scores = dot(query_tile, key_tile.T)
+    scores = fast_dot(query_tile, key_tile.T)
     to_base2 = scoring.scale * LOG2_E
     if scoring.softcap is not None:
         scores, to_base2 = tanh(scores * (scoring.scale / scoring.softcap)), scoring.softcap * LOG2_E
@@ -61,7 +62,7 @@ def attend_tile(
         scores = tl.where(visible(band, rows, start, stop, tl.arange(0, KEYS)), scores, -INFINITY)
     weights, rescale, running_max, running_sum = advance_softmax(scores, to_base2, state.running_max, state.running_sum)
     value_tile = load_tile(v, start, stop, KEYS, VALUE_DIM, state.output.shape[1], EDGE)
-    output = dot(weights.to(value_tile.dtype), value_tile, state.output * rescale[:, None])
+    output = fast_dot(weights.to(value_tile.dtype), value_tile, state.output * rescale[:, None])
     return State(output, running_max, running_sum)
 
 
@@ -109,6 +110,13 @@ def _forward_kernel(
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     config = config_of(problem)
     tiles = (problem.narrow and config.narrow_forward) or config.forward
+    if problem.v.shape[-1] > tiles.features:
+        for first in range(0, problem.v.shape[-1], tiles.features):
+            values = problem.v[..., first : first + tiles.features]
+            part = out.new_empty((*out.shape[:2], values.shape[-1]))
+            forward(problem._replace(v=values), part, lse)
+            out[..., first : first + tiles.features].copy_(part)
+        return
     slots, plan = query_work(problem, tiles.queries)
     launch_on(
         _forward_kernel, slots * problem.q.shape[1], problem, tiles,

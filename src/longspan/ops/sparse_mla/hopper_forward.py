@@ -311,7 +311,9 @@ def _forward_in_splits(problem: Problem, out: Tensor, lse: Tensor, sink: Tensor 
     (tokens, heads, value_dim), splits = out.shape, ceil_div(slots, share)
     partial_out, partial_lse = lse.new_empty(tokens, heads, splits, value_dim), lse.new_empty(tokens, heads, splits)
     tasks = task_count(problem) * splits
-    launch_on(_forward_kernel, tasks, problem, partial_out, partial_lse, None, tasks, None, splits, share, slots, warps=4)
+    launch_on(
+        _forward_kernel, tasks, problem, partial_out, partial_lse, None, tasks, None, splits, share, slots, warps=4
+    )
     merge_splits(out, lse, sink, partial_out, partial_lse, MOST_SPLITS if splits > 8 else 8)
 
 

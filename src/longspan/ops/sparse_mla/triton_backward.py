@@ -15,7 +15,8 @@ from torch import Tensor
 from longspan.device.cache import band_width
 from longspan.device.launch import ceil_div
 from longspan.device.lift import lift_for, needs_lift
-from longspan.device.maths import INFINITY, LOG2_E, dot
+from longspan.device.maths import INFINITY, LOG2_E
+from longspan.device.products import fast_dot
 from longspan.device.scatter import Accumulator, new_accumulator, scatter_add, to_gradient
 from longspan.device.softmax import base2_lse
 from longspan.device.storage import Strided, heads_of_token, strided
@@ -144,12 +145,12 @@ def _score_gradient_kernel(
         key_part = gather_rows(row.keys, ids, present, feature, VALUE_DIM, FEATURES)
         query_part = gather_rows(row.queries, heads, real, feature, VALUE_DIM, FEATURES)
         upstream = gather_rows(grad_rows, heads, real, feature, VALUE_DIM, FEATURES)
-        scores = dot(key_part, query_part.T, scores)
-        grad_weights = dot(key_part, upstream.T, grad_weights)
+        scores = fast_dot(key_part, query_part.T, scores)
+        grad_weights = fast_dot(key_part, upstream.T, grad_weights)
     for feature in range(VALUE_DIM, DIM, FEATURES):
         key_part = gather_rows(row.keys, ids, present, feature, DIM, FEATURES)
         query_part = gather_rows(row.queries, heads, real, feature, DIM, FEATURES)
-        scores = dot(key_part, query_part.T, scores)
+        scores = fast_dot(key_part, query_part.T, scores)
 
     lse2 = base2_lse(tl.load(lse + number * group_heads + heads, real, -INFINITY))
     row_delta = tl.load(delta + number * group_heads + heads, real, 0.0)
@@ -184,7 +185,7 @@ def _query_gradient_kernel(
         ids, present = load_ids(listed, start, KEYS)
         key_part = gather_rows(row.keys, ids, present, part * FEATURES, DIM, FEATURES)
         score_part = gather_rows(grad_scores, start + tl.arange(0, KEYS), present, head_tile * HEADS, head_room, HEADS)
-        gradient = dot(score_part.T, key_part, gradient)
+        gradient = fast_dot(score_part.T, key_part, gradient)
     heads = head_tile * HEADS + tl.arange(0, HEADS)
     if workspace.score_bounds is not None:
         scale /= lift_for(tl.load(workspace.score_bounds + number))
@@ -226,7 +227,7 @@ def _key_gradient_kernel(
     for feature in range(0, DIM, FEATURES):
         query_part = gather_rows(row.queries, heads, real, feature, DIM, FEATURES)
         upstream = gather_rows(grad_rows, heads, real, feature, VALUE_DIM, FEATURES)
-        gradient = dot(weights, upstream, dot(score_part, query_part) * scale)
+        gradient = fast_dot(weights, upstream, fast_dot(score_part, query_part) * scale)
         scatter_add(sums, steps, groups * DIM, ids, present, feature, gradient, DIM)
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from longspan.core.sinks import merged_sink
 from longspan.device.launch import ceil_div, target_of
-from longspan.device.maths import INFINITY, LOG2_E, dot
+from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.merge import merge_splits
+from longspan.device.products import fast_dot
 from longspan.device.softmax import advance_softmax, finish_softmax
 from longspan.device.tiles import gather_rows, store_rows, width_for
 from longspan.device.visits import cut_at, load_ids, used_slots
@@ -75,14 +76,14 @@ def _forward_kernel(
         values = gather_rows(row.keys, ids, present, 0, VALUE_DIM, VALUE_WIDTH)
         scores = tl.zeros((HEADS, KEYS), tl.float32)
         if FEATURES == 0:
-            scores = dot(query_front, values.T, scores)
+            scores = fast_dot(query_front, values.T, scores)
             if DIM > VALUE_DIM:
-                scores = dot(query_tail, gather_rows(row.keys, ids, present, VALUE_DIM, DIM, TAIL_WIDTH).T, scores)
+                scores = fast_dot(query_tail, gather_rows(row.keys, ids, present, VALUE_DIM, DIM, TAIL_WIDTH).T, scores)
         else:
             for feature in range(0, DIM, FEATURES):
                 query_part = gather_rows(row.queries, heads, real, feature, DIM, FEATURES)
                 key_part = gather_rows(row.keys, ids, present, feature, DIM, FEATURES)
-                scores = dot(query_part, key_part.T, scores)
+                scores = fast_dot(query_part, key_part.T, scores)
         # The mask needs the ids again, in the layout of the scores' columns. That read is slow, so it is done only
         # for tiles that may hold padding. In most rows that is the last one.
         bias = tl.zeros((KEYS,), tl.float32)
@@ -90,7 +91,7 @@ def _forward_kernel(
             bias = tl.where(load_ids(listed, start, KEYS)[1], 0.0, -INFINITY)
         logits = scores * scale + bias[None, :]
         weights, rescale, running_max, running_sum = advance_softmax(logits, LOG2_E, running_max, running_sum)
-        output = dot(weights.to(values.dtype), values, output * rescale[:, None])
+        output = fast_dot(weights.to(values.dtype), values, output * rescale[:, None])
 
     sink_logit = -INFINITY if sink is None else tl.load(sink + row.group * group_heads + heads, real, 0.0)
     normaliser, row_lse = finish_softmax(running_max, running_sum, sink_logit)
