@@ -44,8 +44,8 @@ class DenseLayout(NamedTuple):
     window: tuple[int, int] | None
     slots: int  # in each row of the keys
     rows: Tensor  # [batch + 1] offsets of the batch's rows among the queries
-    key_spans: Tensor | None = None  # [batch, 2]: the slots that each row uses, if they are consecutive
-    queries: Compaction | None = None  # otherwise, how to move the padding out of the way
+    key_spans: Tensor | None = None  # [batch, 2]: the slots that each row uses, if they are consecutive but not all
+    queries: Compaction | None = None  # if they are not consecutive, how to move the padding out of the way
     keys: Compaction | None = None
     gaps: tuple[Tensor, Tensor] | None = None  # queries with padding inside their window; each window's first slot
 
@@ -66,10 +66,10 @@ def layout_from_mask(
         raise ValueError("custom mask functions and bidirectional attention are not supported")
     window = None if local_size is None else (local_size - 1, 0)
     layout = DenseLayout(window, kv_length, torch.arange(batch_size + 1, device=device) * q_length)
-    if attention_mask is None and kv_length == q_length:
+    end = q_offset + q_length - kv_offset  # a static cache has free slots after it
+    if attention_mask is None and (kv_length == q_length or (not isinstance(end, Tensor) and end == kv_length)):
         return layout
 
-    end = q_offset + q_length - kv_offset  # a static cache has free slots after it
     slots = torch.arange(kv_length, device=device).expand(batch_size, -1)
     real = written = slots < end
     if attention_mask is not None:
@@ -122,25 +122,38 @@ def dense_attention(
     inputs.check_dropout(dropout)
     inputs.check_slots(key.shape[2], layout.slots)
 
-    q, k, v = (x.to(inputs.matmul_dtype(x)).transpose(1, 2) for x in (query, key, value))  # RoPE may leave float32
-    (batch, length), q = q.shape[:2], q.flatten(0, 1)
-    offsets = layout.rows if kwargs["documents"] is None else kwargs["documents"]
+    q, k, v = (inputs.for_matmul(x) for x in (query, key, value))  # RoPE may leave float32
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink": s_aux, "window": layout.window}
-    if layout.key_spans is not None:
-        out = attention(q, k, v, cu_seqlens_q=offsets, key_spans=layout.key_spans, causal=True, **options)
-    elif layout.queries is None or layout.keys is None:
-        out = attention(q, k.flatten(0, 1), v.flatten(0, 1), cu_seqlens_q=offsets, causal=True, **options)
-    else:
-        slots = k.shape[1]
+    return _attend(q, k, v, layout, kwargs["documents"], options), None
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, layout: DenseLayout, documents: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    batch, heads, length, _ = q.shape
+    if documents is None and layout.key_spans is None and layout.keys is None and (batch == 1 or length == 1):
+        # The rows are alike, so they can go as more heads of one sequence, which needs no offsets.
+        if batch > 1 and options["sink"] is not None:
+            options = options | {"sink": options["sink"].tile(batch)}
+        out = attention(*(x.flatten(0, 1).transpose(0, 1) for x in (q, k, v)), causal=True, **options)
+        return out.view(batch, length, heads, v.shape[3])
+
+    q, k, v = q.transpose(1, 2).flatten(0, 1), k.transpose(1, 2), v.transpose(1, 2)
+    offsets = layout.rows if documents is None else documents
+    if layout.queries is not None and layout.keys is not None:
         k, v = (x.flatten(0, 1).index_select(0, layout.keys.order) for x in (k, v))
-        key_offsets = layout.keys.counts[::slots] if kwargs["documents"] is None else layout.keys.counts[offsets]
+        key_offsets = layout.keys.counts[:: layout.slots] if documents is None else layout.keys.counts[offsets]
         out = attention(
             q.index_select(0, layout.queries.order), k, v,
             cu_seqlens_q=layout.queries.counts[offsets], cu_seqlens_k=key_offsets, causal=True, **options,
         ).index_select(0, layout.queries.places)  # fmt: skip
         if layout.gaps is not None:
             out = out.index_copy(0, layout.gaps[0], _across_gaps(q, k, v, layout, offsets, key_offsets, options))
-    return out.unflatten(0, (batch, length)), None
+    elif layout.key_spans is None and layout.slots == length:
+        out = attention(q, k.flatten(0, 1), v.flatten(0, 1), cu_seqlens_q=offsets, causal=True, **options)
+    else:
+        out = attention(q, k, v, cu_seqlens_q=offsets, key_spans=layout.key_spans, causal=True, **options)
+    return out.unflatten(0, (batch, length))
 
 
 def _across_gaps(

@@ -47,6 +47,7 @@ class Family:
     oldest: tuple[int, int] = (5, 16)  # the first release of transformers that its tests pass on
     # From this release on, a dense stock model begins a new document wherever `position_ids` jump.
     splits_at_jumps_from: tuple[int, ...] = (5, 16)
+    llama_norm: bool = True  # whether its RMSNorm is Llama's, which `norms.py` replaces
     pipelines: bool = True  # whether transformers can run it in pipeline stages
     final_logits: Callable[[Any, Tensor], Tensor] = _unchanged  # `(config, logits)`: what follows the model's head
 
@@ -90,6 +91,7 @@ FAMILIES = {
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
         module=".gpt_oss",
         splits_at_jumps_from=(5, 27, 1),
+        llama_norm=False,
     ),
     "llama": Family(),
     "mistral": Family(_WINDOW),
@@ -98,20 +100,24 @@ FAMILIES = {
     "qwen2_moe": Family(_EXPERTS | _QWEN_WINDOW | {"shared_expert_intermediate_size": 16}),
     "qwen3": Family(_QWEN_WINDOW),
     "qwen3_moe": Family(_EXPERTS),
-    "gemma": Family(),
+    "gemma": Family(llama_norm=False),
     "gemma2": Family(
-        _WINDOW | _FINAL_CAP | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}, final_logits=_capped
+        _WINDOW | _FINAL_CAP | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+        llama_norm=False,
+        final_logits=_capped,
     ),
     "gemma3_text": Family(
-        _WINDOW | _FINAL_CAP | {"layer_types": ["sliding_attention", "full_attention"]}, final_logits=_capped
+        _WINDOW | _FINAL_CAP | {"layer_types": ["sliding_attention", "full_attention"]},
+        llama_norm=False,
+        final_logits=_capped,
     ),
     "phi3": Family(_WINDOW),
-    "olmo2": Family(),
+    "olmo2": Family(llama_norm=False),
     "granite": Family(
         {"attention_multiplier": 0.4, "logits_scaling": 3.0},
         final_logits=lambda config, logits: logits / config.logits_scaling,
     ),
     "smollm3": Family(),
     "glm4": Family(),
-    "cohere": Family(final_logits=lambda config, logits: logits * config.logit_scale),
+    "cohere": Family(llama_norm=False, final_logits=lambda config, logits: logits * config.logit_scale),
 }

@@ -98,5 +98,9 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
 
 
+def for_matmul(x: Tensor) -> Tensor:
+    return x if (dtype := matmul_dtype(x)) == x.dtype else x.to(dtype)
+
+
 def uses_float16(x: Tensor) -> bool:
     return matmul_dtype(x) == torch.float16

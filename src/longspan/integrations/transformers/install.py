@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from longspan.integrations.transformers import causal_lm, plans
+from longspan.integrations.transformers import causal_lm, norms, plans
 from longspan.integrations.transformers.dense import NAME
 from longspan.integrations.transformers.families import FAMILIES, Options
 from longspan.integrations.transformers.surgery import run_first, run_last
@@ -21,13 +21,16 @@ def supported_type(model: Any) -> str:
     model_type = model.config.model_type
     if model_type not in FAMILIES:
         raise ValueError(f"longspan.patch does not support {model_type!r} models; it takes {', '.join(FAMILIES)}")
-    stock = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
-    if not isinstance(model.base_model, stock):
+    if not isinstance(model.base_model, stock := _stock_class(model_type)):
         found = type(model.base_model)
         raise ValueError(
             f"longspan.patch needs transformers' own {stock.__name__}, got {found.__module__}.{found.__name__}"
         )
     return model_type
+
+
+def _stock_class(model_type: str) -> type:
+    return transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[model_type]]
 
 
 def check_options_fit(model: Any, options: Options) -> None:
@@ -44,6 +47,8 @@ def patch_model(model: Any, options: Options) -> None:
     """Only the first step can raise, and it does so before it changes the model."""
     family = FAMILIES[model.config.model_type]
     importlib.import_module(family.module, __package__).patch_layers(model, options)
+    if family.llama_norm:
+        norms.fuse_norms(model, _stock_class(model.config.model_type).__module__)
     _name_the_attention(model)
     run_last(model.base_model, plans.count_tokens_of_other_stages)
     if not family.pipelines:

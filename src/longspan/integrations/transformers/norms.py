@@ -1,0 +1,38 @@
+"""Llama's RMSNorm as one call to PyTorch's own, where transformers makes eight and keeps a float32 copy."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+
+
+class _Fused(nn.Module):
+    weight: Tensor
+    variance_epsilon: float
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        weight, dtype, shape = self.weight, hidden_states.dtype, hidden_states.shape[-1:]
+        if weight.dtype == dtype:
+            return rms_norm(hidden_states, shape, weight, self.variance_epsilon).to(dtype)  # autocast may widen it
+        return weight * rms_norm(hidden_states, shape, None, self.variance_epsilon).to(dtype)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The class is made at run time, so a pickle names the stock one."""
+        return _blank, (type(self).__bases__[-1],), self.__getstate__()
+
+
+@functools.cache
+def _fused(stock: type[nn.Module]) -> type[nn.Module]:
+    return type(stock.__name__, (_Fused, stock), {"__module__": __name__})
+
+
+def _blank(stock: type[nn.Module]) -> nn.Module:
+    return object.__new__(_fused(stock))
+
+
+def fuse_norms(model: nn.Module, modeling: str) -> None:
+    """Changes the norms from the module named `modeling`. One that something else has replaced or wrapped is left."""
+    for module in model.modules():
+        if (own := type(module)).__module__ == modeling and own.__name__.endswith("RMSNorm"):
+            module.__class__ = _fused(own)
