@@ -1,8 +1,9 @@
 """Fine-tune a reduced GLM-5.2 with TRL's SFTTrainer, on packed text: full size on a GPU, tiny on a CPU.
 
-    python examples/finetune_glm.py                  # 128K tokens a step, in about 75 GiB
+    python examples/finetune_glm.py                  # 128K tokens a step
     python examples/finetune_glm.py --tokens 16384
     python examples/finetune_glm.py --tokenizer NAME --text book.txt notes.txt
+    torchrun --standalone --nproc-per-node 2 examples/finetune_glm.py  # the processes share each row's tokens
 
 The model has GLM-5.2's whole vocabulary and random weights, and trains its indexers too. Nothing is saved, and
 only --tokenizer uses the network. Needs transformers and trl.
@@ -25,6 +26,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from datasets import Dataset
 from tokenizers import ByteLevelBPETokenizer
 from train_glm import reduced_glm
@@ -66,19 +68,21 @@ class Report(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if "loss" not in logs:
             return
-        before, self.tokens = self.tokens, int(logs["num_tokens"])
-        print(
+        before, self.tokens = self.tokens, int(logs["num_tokens"]) // args.world_size  # TRL counts them on each rank
+        line = (
             f"step {state.global_step}: {self.tokens - before:,} tokens, loss {logs['loss']:.4f}, "
             f"indexer loss {logs['indexer_loss']:.4f}, {time.perf_counter() - self.started:.2f} s, "
-            f"peak {peak_gib(args.device.type):.1f} GiB",
-            flush=True,
+            f"peak {peak_gib(args.device.type):.1f} GiB"
         )
+        if state.is_world_process_zero:
+            print(line, flush=True)
         if not math.isfinite(logs["loss"] + logs["indexer_loss"]):
             raise SystemExit(f"a loss is not finite at step {state.global_step}")
 
 
 def make_trainer(documents: list[str], tokenizer: Any, device: str, tokens: int, steps: int, folder: str) -> Any:
-    model = longspan.patch(reduced_glm(device, VOCABULARY), indexer_loss_weight=1.0)
+    group = dist.group.WORLD if dist.is_initialized() else None
+    model = longspan.patch(reduced_glm(device, VOCABULARY), indexer_loss_weight=1.0, context_group=group)
     settings = SFTConfig(
         output_dir=folder,
         packing=True,
@@ -90,6 +94,7 @@ def make_trainer(documents: list[str], tokenizer: Any, device: str, tokens: int,
         lr_scheduler_type="constant",
         use_cpu=device == "cpu",
         bf16=device == "cuda",
+        ddp_backend=None if group is None else dist.get_backend(),
         save_strategy="no",
         logging_steps=1,
         logging_nan_inf_filter=False,
@@ -127,12 +132,19 @@ def main(arguments: list[str] | None = None) -> Any:
     if len(tokenizer) > VOCABULARY:
         parser.error(f"the tokenizer has {len(tokenizer):,} words, and the model only {VOCABULARY:,}")
 
+    if dist.is_torchelastic_launched():
+        if options.device == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(documents, tokenizer, options.device, tokens, options.steps, folder)
         full = trainer.train_dataset.filter(lambda lengths: sum(lengths) > 0.99 * tokens, input_columns="seq_lengths")
         if len(full) and not options.text:  # so that every step is of the size asked for
             trainer.train_dataset = full
         trainer.train()
+    if dist.is_torchelastic_launched():
+        dist.barrier()  # a rank that exits while gloo is still releasing its last tensors can abort
+        dist.destroy_process_group()
     return trainer
 
 

@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 # Ranks fork from a server that has paid for these imports once.
-multiprocessing.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "torch.utils.checkpoint"])
+multiprocessing.set_forkserver_preload(
+    ["pytest", "torch", "torch._dynamo", "torch.utils.checkpoint", "transformers.trainer"]
+)
 
 
 def _rank(rank, ranks, store, backend, device, timeout, function, args):

@@ -70,7 +70,7 @@ def attention(
     with rehearsal():
         operator(q[:0], k[:0], v[:0], sink=sink)
     _check_global_offsets(q, peers.layout.total, cu_seqlens_q, cu_seqlens_k)
-    return _by_heads(partial(operator, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k), q, k, v, sink, peers)
+    return by_heads(partial(operator, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k), q, k, v, sink, peers)
 
 
 @outside_graphs
@@ -123,7 +123,7 @@ def range_attention(
     with rehearsal():
         by_query, by_key = (schedule._replace(tasks=schedule.tasks[:0]) for schedule in plan[:2])
         operator(q[:0], k[:0], v[:0], api.RangePlan(by_query, by_key, 0, 0), sink=sink)
-    return _by_heads(partial(operator, plan=plan), q, k, v, sink, peers)
+    return by_heads(partial(operator, plan=plan), q, k, v, sink, peers)
 
 
 def _check_global_offsets(q: Tensor, total: int, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> None:
@@ -138,9 +138,10 @@ def _check_global_offsets(q: Tensor, total: int, cu_seqlens_q: Tensor | None, cu
             ordered_bounds(offsets, total, name, offsets.device)
 
 
-def _by_heads(
+def by_heads(
     operator: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None, peers: collectives.Peers
 ) -> TensorOrPair:
+    """`operator(q, k, v, sink=)` on all tokens and this rank's heads, from and to this rank's rows."""
     ranks, heads, key_heads = peers.layout.ranks, q.shape[1], k.shape[1]
     if heads % ranks:
         raise ValueError(f"q's heads must be a multiple of the sharding's {ranks} ranks, got {heads}")

@@ -37,7 +37,7 @@ class Sharding:
             The sharding, as this rank sees it.
         """
         total_tokens = check_int("total_tokens", total_tokens, 0)
-        group = _process_group(group)
+        group = checked_group(group)
         return cls(collectives.Peers(group, group.rank(), contiguous_layout(total_tokens, group.size())))
 
     @classmethod
@@ -59,7 +59,7 @@ class Sharding:
             total_tokens = max(int(offsets.max()), 0)
         total_tokens = check_int("total_tokens", total_tokens, 0)
         offsets = ordered_bounds(offsets, total_tokens, "cu_seqlens", offsets.device)
-        group = _process_group(group)
+        group = checked_group(group)
         return cls(collectives.Peers(group, group.rank(), balanced_layout(offsets, total_tokens, group.size())))
 
     @property
@@ -116,17 +116,17 @@ def _check_rows(name: str, x: object, rows: int, whose: str) -> None:
         raise ValueError(f"{name} must have a row for each of {whose} {rows} tokens, got shape {list(x.shape)}")
 
 
-def _process_group(group: Group) -> "dist.ProcessGroup":
+def checked_group(group: Group, name: str = "group") -> "dist.ProcessGroup":
     if not (dist.is_available() and dist.is_initialized()):
-        raise ValueError("group needs torch.distributed, which is not initialised: call init_process_group first")
+        raise ValueError(f"{name} needs torch.distributed, which is not initialised: call init_process_group first")
     if group is None:
         group = dist.group.WORLD
     elif isinstance(group, DeviceMesh):
         if group.ndim != 1:
-            raise ValueError(f"group must be a one-dimensional DeviceMesh, such as mesh['cp'], got {group.ndim} axes")
+            raise ValueError(f"{name} must be a one-dimensional DeviceMesh, such as mesh['cp'], got {group.ndim} axes")
         if group.get_coordinate() is None:
-            raise ValueError(f"group must hold this rank, {dist.get_rank()}, got a mesh of {group.mesh.tolist()}")
+            raise ValueError(f"{name} must hold this rank, {dist.get_rank()}, got a mesh of {group.mesh.tolist()}")
         group = group.get_group()
     if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be None, or a ProcessGroup or DeviceMesh that holds this rank, got {group!r}")
+        raise TypeError(f"{name} must be None, or a ProcessGroup or DeviceMesh that holds this rank, got {group!r}")
     return group

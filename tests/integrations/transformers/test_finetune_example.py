@@ -2,13 +2,17 @@
 
 import importlib
 import math
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.integrations.transformers.models import devices, needs
+from tests.parallel.launch import LOOPBACK
 
 pytest.importorskip("trl")
 pytestmark = [pytest.mark.slow, needs("glm_moe_dsa")]
@@ -40,6 +44,20 @@ def test_the_loss_falls_and_the_indexers_move(device, example, request, capsys):
         assert trainer.optimizer.state[tensor]["exp_avg"].any(), name
         if not (tensor.dtype == torch.bfloat16 and name.endswith("k_norm.weight")):  # there, 1 + 2e-5 rounds to 1
             assert not torch.equal(tensor, before[name]), name
+
+
+def test_under_torchrun_two_processes_share_each_row_and_get_the_losses_of_one(example, capsys):
+    options = ["--device", "cpu", "--tokens", "64", "--steps", "2"]
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [sys.executable, *torchrun, example.__file__, *options]
+    process = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout + process.stderr
+    example.main(options)
+    shared, alone = (
+        [float(x) for line in re.findall(r"(\d+) tokens, loss (\S+), indexer loss (\S+),", text) for x in line]
+        for text in (process.stdout, capsys.readouterr().out)
+    )
+    assert len(shared) == 6 and shared == pytest.approx(alone, rel=1e-3)
 
 
 def test_it_takes_a_users_text_and_tokenizer(example, tmp_path):

@@ -120,7 +120,7 @@ def test_rounding_its_inputs_to_fp8_leaves_the_absorbed_matrices_exact(load, dty
     attention = model.model.layers[0].self_attn
     matrices = dsa_attention._up_projections(attention, torch.zeros(1, dtype=dtype))
     weight = attention.kv_b_proj.weight.float() * spread(attention.kv_b_proj.weight_scale_inv)
-    torch.testing.assert_close(torch.cat(matrices, -1)[0].flatten(1), weight.T.to(dtype))
+    torch.testing.assert_close(torch.cat(matrices, 2)[0].flatten(0, 1), weight.to(dtype))
     assert model(random_ids("cpu")).logits.isfinite().all()
 
 

@@ -1,4 +1,4 @@
-"""The steps of `SparseAttention` that a family may override, and tokens divided among processes.
+"""The steps of `SparseAttention` that a family may override.
 
 HY-V4 and AXK2 are not supported families. Here they get a table entry for one test, to hold the overrides to
 transformers' own code.
@@ -11,14 +11,13 @@ import types
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import longspan
 from longspan.integrations.transformers import dsa_attention
 from longspan.integrations.transformers.dsa import patch_sparse_layers
-from longspan.integrations.transformers.dsa_attention import Queries, SparseAttention, apply_rope
-from longspan.integrations.transformers.dsa_layout import layout_from_counts
-from longspan.integrations.transformers.dsa_loss import SparseDecoderLayer, TokenLosses
+from longspan.integrations.transformers.dsa_attention import Queries, SparseAttention
+from longspan.integrations.transformers.dsa_heads import rotate
+from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
 from longspan.integrations.transformers.families import FAMILIES
 from tests.integrations.transformers import draws, test_differential
 from tests.integrations.transformers.models import (
@@ -34,7 +33,6 @@ from tests.integrations.transformers.models import (
 )
 from tests.integrations.transformers.test_indexer_loss import WEIGHT, batch_of, dense_losses
 from tests.integrations.transformers.test_training import real_logits
-from tests.parallel.launch import launch
 
 POOL = 4
 
@@ -54,13 +52,12 @@ def hy_v4(monkeypatch):
     stock = pytest.importorskip("transformers.models.hy_v4.modeling_hy_v4")
 
     class Attention(SparseAttention, stock.HYV4Attention):
-        rope = index_rope = staticmethod(stock.apply_rotary_pos_emb_interleave)
         squeeze_padding = staticmethod(stock.prepare_indexer_keys)
         returns_ids = True
 
         def rotate_index(self, x, angles):
             plain, rotary = x.tensor_split([-self.qk_rope_head_dim], -1)
-            return torch.cat([plain, apply_rope(self.index_rope, rotary, angles).to(x.dtype)], -1)
+            return torch.cat([plain, rotate(rotary, angles).to(x.dtype)], -1)
 
         def sink_logits(self):
             return self.sinks
@@ -84,8 +81,6 @@ def axk2(monkeypatch):
     stock = pytest.importorskip("transformers.models.axk2.modeling_axk2")
 
     class Attention(SparseAttention, stock.AXK2Attention):
-        rope = staticmethod(stock.apply_rotary_pos_emb_interleave)
-        index_rope = staticmethod(stock.apply_rotary_pos_emb)
         squeeze_padding = staticmethod(stock.prepare_indexer_keys)
 
         def queries_and_gates(self, both):
@@ -141,13 +136,14 @@ def pooled_deepseek():
             return super().pool_index_keys(k, layout, cache).unflatten(1, (-1, POOL)).mean(2)
 
         def choose_keys(self, index, layout):
-            own_pools = (layout.ends - 1) // POOL
+            starts, ends = layout.starts.flatten(), layout.ends.flatten()
+            own_pools = (ends - 1) // POOL
             pools = longspan.select_topk(
-                index.q.flatten(0, 1), index.k, index.weights.flatten(0, 1), layout.starts // POOL, own_pools,
+                index.q.flatten(0, 1), index.k, index.weights.flatten(0, 1), starts // POOL, own_pools,
                 TOPK // POOL,
             )  # fmt: skip
             ids = (torch.cat([pools, own_pools[:, None, None]], -1)[..., None] * POOL + torch.arange(POOL)).flatten(2)
-            return ids.where(ids < layout.ends[:, None, None], -1)
+            return ids.where(ids < ends[:, None, None], -1)
 
     patched.model.layers[0].self_attn.__class__ = Attention
     return stock, patched
@@ -178,33 +174,3 @@ def test_the_indexer_loss_refuses_pooled_keys():
     model, ids = longspan.patch(pooled_deepseek()[1], indexer_loss_weight=WEIGHT), random_ids("cpu")
     with pytest.raises(ValueError, match="an index key for each token"):
         model(ids, labels=ids)
-
-
-def a_layer_on_its_own_tokens():
-    torch.manual_seed(0)
-    base = pair("glm_moe_dsa")[1].model
-    layer, hidden, weights = base.layers[0].self_attn, torch.randn(2, TOKENS, 32), torch.randn(2, TOKENS, 32)
-    angles = base.rotary_emb(hidden, torch.arange(TOKENS).expand(2, -1))
-    documents = torch.tensor([0, 15, TOKENS, 2 * TOKENS])
-    counts = torch.nn.functional.pad(padding_mask("inside", "cpu").cumsum(1), (1, 0))
-    layout, sharding = layout_from_counts(counts, TOKENS, documents), longspan.parallel.Sharding.balanced(documents)
-
-    def own(x):
-        return sharding.split(x.flatten(0, 1))[None]
-
-    def run(layout, hidden, weights, *angles):
-        layer.zero_grad()
-        out, _, _ = layer(hidden, angles, layout, token_losses=(losses := TokenLosses()))
-        ((out * weights).sum() + losses.value.sum()).backward()
-        return {"out": out.detach(), "indexer loss": losses.value.detach()}, gradients(layer)
-
-    whole, expected = run(layout, hidden, weights, *angles)
-    part, actual = run(layout.for_own_tokens(sharding), *map(own, (hidden, weights, *angles)))
-    for gradient in actual.values():
-        dist.all_reduce(gradient)
-    assert_same(part | actual, {name: own(x) for name, x in whole.items()} | expected)
-
-
-@pytest.mark.slow
-def test_tokens_divided_among_processes():
-    launch(2, a_layer_on_its_own_tokens)

@@ -381,3 +381,43 @@ def on_a_rank(folder):
 @needs(GLM)
 def test_two_processes_give_the_gradients_and_log_of_one(tmp_path):
     launch(2, on_a_rank, tmp_path)
+
+
+def on_a_rank_of_a_context_group(folder):
+    rank = torch.distributed.get_rank()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="4", LOCAL_WORLD_SIZE="4", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1")
+    mesh = torch.distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "data"))
+    pair, world = mesh["context"], torch.distributed.group.WORLD
+    packing = {"packing": True, "max_length": 40, "batch": 1, "accumulation": 2}
+    for make, family, group, rows, layout in (
+        (plain_trainer, GLM, pair, UNEVEN, {"batch": 1}),
+        (plain_trainer, "llama", world, UNEVEN, {"batch": 1, "accumulation": 2}),
+        (sft_trainer, GLM, pair, RAGGED, {"batch": 1, "accumulation": 2}),
+        (sft_trainer, GLM, world, RAGGED, packing),
+    ):
+        trainer = make(new_patched(family, context_group=group), folder, rows, ddp_backend="gloo", **layout)
+        found, log = train(trainer)
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        expected, language, divergence = one_by_one(new_stock(family), rows)
+        assert_same(found, expected)
+        assert log["epoch"] == 1
+        assert log["loss"] == close(language + WEIGHT * divergence * (make is plain_trainer))
+        assert log.get("indexer_loss") == (close(divergence) if family == GLM else None)
+
+    rows = documents(*[(TOKENS, 3)] * 5)  # Trainer's own mean depends on its batches unless their labels are as many
+    for make in (plain_trainer, sft_trainer):
+        shared, alone = (
+            make(new_patched(context_group=x), folder, rows, batch=1, ddp_backend="gloo") for x in (pair, None)
+        )
+        unlabelled = [{"input_ids": row["input_ids"]} for row in rows] if make is plain_trainer else shared.eval_dataset
+        actual, expected = (
+            {"loss": torch.tensor(x.evaluate()["eval_loss"]), "logits": torch.tensor(x.predict(unlabelled).predictions)}
+            for x in (shared, alone)
+        )
+        assert_same(actual, expected)
+
+
+@needs(GLM)
+def test_context_groups_give_the_gradients_log_and_predictions_of_one_process(tmp_path):
+    launch(4, on_a_rank_of_a_context_group, tmp_path)

@@ -4,12 +4,13 @@ Start reading at `families.py`, the table of models, and `install.py`, the steps
 attention from `dense.py`. A family with DeepSeek Sparse Attention (DSA) gets it from `dsa_attention.py`.
 """
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from torch import nn
 
 from longspan.core.checks import check_flag, check_int, checked_float
 from longspan.integrations.transformers.families import FAMILIES, Options
+from longspan.parallel.sharding import Group, checked_group
 
 __all__ = ["patch", "register"]
 
@@ -21,7 +22,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def patch(
-    model: Model, *, indexer_loss_weight: float = 0.0, query_chunk_size: int | None = None, fused_loss: bool = False
+    model: Model,
+    *,
+    indexer_loss_weight: float = 0.0,
+    query_chunk_size: int | None = None,
+    fused_loss: bool = False,
+    indexer_stage: Literal["sparse", "dense"] = "sparse",
+    context_group: Group = None,
 ) -> Model:
     """Make a transformers model run on longspan's operators, in place, with its weights as they are.
 
@@ -35,6 +42,10 @@ def patch(
             `labels` adds the multiple to `loss`.
         query_chunk_size: for DSA models, the most rows that the selector scores at once.
         fused_loss: a call with `labels` forms the logits a chunk at a time, and returns `logits=None`.
+        indexer_stage: for DSA models. `"dense"` is the indexers' warm-up: attention reads every causal key, and
+            the indexer loss covers them all.
+        context_group: a process group or a one-dimensional `DeviceMesh`. Its ranks pass the same whole batch, and
+            each computes a share of the tokens. The loss is fused, and the ranks' mean gradient is the true one.
 
     Returns:
         `model`.
@@ -47,7 +58,10 @@ def patch(
         raise ValueError(f"indexer_loss_weight must not be negative, got {weight}")
     if query_chunk_size is not None:
         query_chunk_size = check_int("query_chunk_size", query_chunk_size, 1)
-    options = Options(weight, query_chunk_size, check_flag("fused_loss", fused_loss))
+    if not isinstance(indexer_stage, str) or indexer_stage not in ("sparse", "dense"):
+        raise ValueError(f"indexer_stage must be 'sparse' or 'dense', got {indexer_stage!r}")
+    ranks = None if context_group is None else checked_group(context_group, "context_group")
+    options = Options(weight, query_chunk_size, check_flag("fused_loss", fused_loss), indexer_stage, ranks)
 
     install.check_options_fit(model, options)
     releases.check_release(model_type)

@@ -1,4 +1,4 @@
-"""Wrapping a causal language model's `forward`, for the two options that change its `loss`."""
+"""Wrapping a causal language model's `forward`, for the options that change its `loss`."""
 
 import dataclasses
 import functools
@@ -19,7 +19,8 @@ LABELS = 5  # the place of `labels` among the positional arguments of `forward`
 
 def set_loss_options(model: Any, options: Options) -> None:
     was_wrapped = hasattr(model, "indexer_loss_weight")
-    if not (was_wrapped or options.indexer_loss_weight or options.fused_loss):
+    fused = options.fused_loss or options.context_group is not None
+    if not (was_wrapped or options.indexer_loss_weight or fused):
         return
     if not was_wrapped or _is_stripped(model):
         # A hook would not do, since older PEFT calls `forward` directly. The wrapper keeps the signature, which
@@ -29,7 +30,7 @@ def set_loss_options(model: Any, options: Options) -> None:
         wrapper = functools.partial(_forward_with_losses, model, forward)
         setattr(model, name, functools.update_wrapper(wrapper, forward))
         run_first(model, _check_not_stripped)
-    model.indexer_loss_weight, model.fused_loss = options.indexer_loss_weight, options.fused_loss
+    model.indexer_loss_weight, model.fused_loss = options.indexer_loss_weight, fused
 
 
 def _is_stripped(model: Any) -> bool:

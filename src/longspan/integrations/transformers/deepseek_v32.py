@@ -5,13 +5,11 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as stock
 
 from longspan.integrations.transformers.dsa import patch_sparse_layers
 from longspan.integrations.transformers.dsa_attention import SparseAttention
-from longspan.integrations.transformers.dsa_loss import SparseDecoderLayer
+from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
 from longspan.integrations.transformers.families import Options
 
 
 class DeepseekV32Attention(SparseAttention, stock.DeepseekV32Attention):
-    rope = staticmethod(stock.apply_rotary_pos_emb_interleave)
-    index_rope = staticmethod(stock.apply_rotary_pos_emb)
     squeeze_padding = staticmethod(stock.prepare_indexer_keys)
 
 

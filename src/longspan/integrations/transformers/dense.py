@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import create_masks_for_generate
 
 from longspan.core.torch_private import assert_on_device
-from longspan.integrations.transformers import inputs
+from longspan.integrations.transformers import context, inputs
 from longspan.integrations.transformers.documents import check_unnumbered, document_offsets, mark_cache
 from longspan.integrations.transformers.families import FAMILIES, Options, installed_release
 from longspan.integrations.transformers.surgery import run_first, run_last
@@ -55,13 +55,28 @@ class DenseLayout(NamedTuple):
         return 4
 
 
+class WholeMask(NamedTuple):
+    """Takes a call's mask to the mask function, past a model that sees only this process's tokens."""
+
+    shape: torch.Size
+    real: Tensor | None
+
+    @property
+    def ndim(self) -> int:
+        """With any number but 2, transformers leaves a mask as it is."""
+        return 4
+
+
 def layout_from_mask(
     batch_size: int, q_length: int, kv_length: int, q_offset: int | Tensor, kv_offset: int, device: torch.device,
-    attention_mask: Tensor | DenseLayout | None = None, local_size: int | None = None, use_vmap: bool = False, **_: Any,
+    attention_mask: Any = None, local_size: int | None = None, use_vmap: bool = False, **_: Any,
 ) -> DenseLayout:  # fmt: skip
     """The mask function. transformers chooses these argument names; `local_size` is a sliding window's length."""
     if isinstance(attention_mask, DenseLayout):
         return attention_mask
+    if isinstance(attention_mask, WholeMask):
+        (batch_size, q_length), attention_mask = attention_mask
+        kv_length = q_length
     if use_vmap:
         raise ValueError("custom mask functions and bidirectional attention are not supported")
     window = None if local_size is None else (local_size - 1, 0)
@@ -120,16 +135,24 @@ def dense_attention(
     if not module.is_causal:
         raise ValueError("bidirectional attention is not supported: a patched model's attention is causal")
     inputs.check_dropout(dropout)
-    inputs.check_slots(key.shape[2], layout.slots)
 
     q, k, v = (inputs.for_matmul(x) for x in (query, key, value))  # RoPE may leave float32
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink": s_aux, "window": layout.window}
-    return _attend(q, k, v, layout, kwargs["documents"], options), None
+    documents, share = kwargs["documents"], kwargs.get("context_share")
+    if share is None:
+        return _attend(q, k, v, layout, documents, options), None
+
+    def on_whole_rows(q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None) -> tuple[Tensor]:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return (_attend(q, k, v, layout, documents, options | {"sink": sink}),)
+
+    return share.by_heads(on_whole_rows, *(x.transpose(1, 2) for x in (q, k, v)), s_aux)[0], None
 
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, layout: DenseLayout, documents: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
+    inputs.check_slots(k.shape[2], layout.slots)
     batch, heads, length, _ = q.shape
     if documents is None and layout.key_spans is None and layout.keys is None and (batch == 1 or length == 1):
         # The rows are alike, so they can go as more heads of one sequence, which needs no offsets.
@@ -173,12 +196,19 @@ def _across_gaps(
 def _pass_documents(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A hook on the base model. It finds the call's packed documents once, for every layer."""
     given = inputs.checked_arguments(base.config, args, kwargs)
+    context.check_call(base, given)
     makes_cache = base.config.use_cache if given.get("use_cache") is None else given["use_cache"]
     makes_cache = makes_cache and not (base.gradient_checkpointing and base.training and torch.is_grad_enabled())
     # Stock models look for documents in the positions only if there is neither a mask nor a cache.
     bare = given.get("attention_mask") is None and inputs.cache_of(given) is None and not makes_cache
     split_at_jumps = bare and _RELEASE >= FAMILIES[base.config.model_type].splits_at_jumps_from
-    return args, kwargs | {"documents": document_offsets(given, split_at_jumps)}
+    documents = document_offsets(given, split_at_jumps)
+    if base.context_group is None:
+        return args, kwargs | {"documents": documents}
+    own, share = context.own_arguments(base, given, documents, balanced=False)  # each process attends over all tokens
+    mask = given.get("attention_mask")
+    whole = WholeMask(share.shape, None if mask is None else mask.to(share.places.device, torch.bool))
+    return (), own | {"documents": documents, "attention_mask": whole}
 
 
 def _mark_output_cache(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

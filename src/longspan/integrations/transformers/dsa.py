@@ -1,12 +1,21 @@
-"""Patching a model with DeepSeek Sparse Attention (DSA), given its family's two layer classes."""
+"""Patching a model with DeepSeek Sparse Attention (DSA), and what is done once in each of its calls."""
 
 from typing import Any
 
-from longspan.integrations.transformers import dsa_layout
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from longspan.integrations.transformers import context, dsa_attention, dsa_loss, inputs
+from longspan.integrations.transformers.documents import NO_CACHE, check_none, document_offsets
 from longspan.integrations.transformers.dsa_attention import SparseAttention
-from longspan.integrations.transformers.dsa_loss import SparseDecoderLayer
+from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
+from longspan.integrations.transformers.dsa_layout import SparseLayout, layout_from_counts
+from longspan.integrations.transformers.dsa_plain import Plain, find_plain
 from longspan.integrations.transformers.families import Options
-from longspan.integrations.transformers.surgery import replace_classes, run_first
+from longspan.integrations.transformers.surgery import has_call_hooks, replace_classes, run_first
+
+LAYER_TYPE = "indexed_attention"
 
 
 def patch_sparse_layers(
@@ -17,9 +26,79 @@ def patch_sparse_layers(
     for module in model.modules():
         if isinstance(module, attention):
             module.query_chunk_size = options.query_chunk_size
-    run_first(model.base_model, dsa_layout.replace_mask)
-    model.base_model.indexer_loss_weight, model.base_model.trainer_step = options.indexer_loss_weight, None
-    if options.indexer_loss_weight:
-        from longspan.integrations.transformers.trainer import follow_trainers  # importing Trainer takes seconds
+    run_first(base := model.base_model, _replace_mask)
+    base.indexer_loss_weight, base.indexer_stage = options.indexer_loss_weight, options.indexer_stage
+    base.trainer_step = None
 
-        follow_trainers()
+
+def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A hook on the base model. It hands the layers a `SparseLayout`, and asks for indexer losses if any are due."""
+    given = inputs.checked_arguments(base.config, args, kwargs)
+    context.check_call(base, given)
+    whole = _whole_layout(base.config, given)
+    losses = dsa_loss.losses_for_call(
+        base, given.get("indexer_losses"), whole.starts, whole.ends, given.get("num_items_in_batch")
+    )
+    layout = whole
+    if base.context_group is not None:
+        given, share = context.own_arguments(base, given, whole.documents, balanced=True)
+        layout = whole.for_own_tokens(share)
+        if losses is not None:
+            losses.shares, losses.share = share.own(losses.shares, 0), share
+    return (), given | {"attention_mask": {LAYER_TYPE: _with_blocks(base, layout, whole)}, "indexer_losses": losses}
+
+
+def _whole_layout(config: Any, given: dict[str, Any]) -> SparseLayout:
+    tokens, mask, cache = inputs.tokens_of(given), given.get("attention_mask"), inputs.cache_of(given)
+    if cache is not None:
+        _check_cache(cache)
+    if isinstance(mask, Tensor | None):
+        counts = masking_utils.create_compression_mask(config, tokens, None if mask is None else mask.bool(), cache)
+    else:  # `generate` has already turned the mask into running counts
+        counts = mask.get(LAYER_TYPE) if isinstance(mask, dict) else mask
+        if not isinstance(counts, Tensor) or counts.dim() != 2:
+            raise inputs.unsupported_mask(counts)
+        check_none(counts.diff() > 1, NO_CACHE)  # a step above 1 comes from a mask that numbers documents
+    full = mask is None and (cache is None or not cache.is_compileable)
+    return layout_from_counts(counts, tokens.shape[1], document_offsets(given, split_at_jumps=False), full)
+
+
+def _check_cache(cache: Any) -> None:
+    if not cache.layers:
+        raise ValueError("the cache has no layers for index keys; make it with DynamicCache(config=model.config)")
+    if (keys := cache.layers[0].keys) is not None and keys.dim() == 4 and keys.shape[1] != 1:
+        raise ValueError("a DSA model's cache holds latents, not keys for each head, so prefix tuning cannot work")
+
+
+def _with_blocks(base: Any, layout: SparseLayout, whole: SparseLayout) -> SparseLayout:
+    """Cut a long input into even blocks, and find the plain documents in each."""
+    (batch, length), dense = layout.starts.shape, base.indexer_stage == "dense"
+    # The dense stage exchanges heads among processes, and that takes all of a process's tokens at once.
+    if batch * length > dsa_attention.BLOCK_TOKENS and not (dense and layout.share is not None):
+        count = -(-length // max(dsa_attention.BLOCK_TOKENS // 2 // batch, 1))
+        size = -(-length // count)
+        layout = layout._replace(block_length=size, plain=(None,) * -(-length // size))
+
+    longest = whole.slots if dense else _plain_length(base, layout)
+    batch, length = whole.starts.shape
+    if not longest or (whole.slot_of_id is None and whole.documents is None and whole.slots > longest):
+        return layout
+    if whole.slot_of_id is None and whole.slots == length <= longest and layout.block_length is None:
+        rows = torch.arange(batch + 1, device=whole.starts.device) * length
+        offsets = rows if whole.documents is None else whole.documents
+        return layout._replace(plain=(Plain(offsets, offsets),), chooses=False)
+    if not dense and not inputs.can_read(whole.starts):
+        return layout
+    plain = find_plain(whole.starts, whole.ends, longest, layout.block_length or length)
+    return layout._replace(plain=plain, chooses=any(x is None or x.parts is not None for x in plain))
+
+
+def _plain_length(base: Any, layout: SparseLayout) -> int:
+    """The longest document that the sparse stage takes as plain. 0 where expanding keys does not pay."""
+    batch, length = layout.starts.shape
+    if layout.share is not None or layout.slots != length:
+        return 0
+    layers = [layer.self_attn for layer in base.layers if isinstance(layer, SparseDecoderLayer)]
+    if batch > 1 and any(has_call_hooks(layer.kv_b_proj) for layer in layers):  # each row may have its own matrices
+        return 0
+    return min((layer.plain_length() for layer in layers if layer.indexer is not None), default=0)

@@ -1,13 +1,11 @@
 """The one attention layer of every family with DeepSeek Sparse Attention (DSA).
 
-A small indexer chooses each query's keys, and attention reads only those. All heads share one compressed key for
-each token, the latent. Stock code expands it into a key and a value for each head with `kv_b_proj`. Here that
-matrix is absorbed: its key half is multiplied into the queries, and its value half into the attention's output.
+A small indexer chooses each query's keys, and attention reads only those. The layer makes the keys of the whole call,
+and `dsa_block.py` attends to them.
 
 Modules get `[batch, length, ...]`, as they do in stock code, since an adapter may treat each row differently.
 """
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,23 +13,28 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from longspan.core.torch_private import forward_pre_hooks
+from longspan.core.torch_private import is_recording
 from longspan.integrations.transformers import plans
 from longspan.integrations.transformers.documents import mark_cache
+from longspan.integrations.transformers.dsa_block import Shared, Tokens, attend
+from longspan.integrations.transformers.dsa_heads import Angles, angles_of, rotate
 from longspan.integrations.transformers.dsa_layout import SparseLayout
 from longspan.integrations.transformers.dsa_loss import TokenLosses
-from longspan.integrations.transformers.inputs import check_dropout, check_slots, has_lora_variant, unsupported_mask
-from longspan.ops.indexer_loss.api import indexer_loss
+from longspan.integrations.transformers.inputs import (
+    check_dropout,
+    check_slots,
+    for_matmul,
+    has_lora_variant,
+    unsupported_mask,
+)
+from longspan.integrations.transformers.surgery import has_call_hooks, is_bare_linear, is_intercepted
 from longspan.ops.select.api import select_topk
-from longspan.ops.sparse_mla.api import sparse_mla
 
-# Absorbed queries and outputs take 140 KB a token in GLM-5.2. A batch of more tokens than this goes in blocks of
-# half as many, which the backward pass computes again.
+# Absorbed queries and outputs take 140 KB a token in GLM-5.2. A batch of more tokens than this goes in blocks of at
+# most half as many, which the backward pass computes again.
 BLOCK_TOKENS = 32_768
+CHEAP_KEYS = 32_768  # copying this many takes a GPU less time than the host takes to pick out the chosen ones
 _OUTSIDE = "a patched attention layer runs only inside a call of its model"
-
-Rope = Callable[..., tuple[Tensor, Tensor]]  # transformers' `(q, k, cos, sin, unsqueeze_dim=) -> (q, k)`
-Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, `[batch, length, dim]` each
 
 
 class Queries(NamedTuple):
@@ -46,32 +49,42 @@ class Index(NamedTuple):
     """The indexer's view of a call's tokens."""
 
     q: Tensor  # [batch, length, index heads, dim]
-    k: Tensor  # [batch, length, dim]; after `pool_index_keys`, `[entries, dim]` for all rows, the cache included
+    k: Tensor  # [entries, dim] for all rows, the cache included
     weights: Tensor  # [batch, length, index heads]
 
 
-class _Shared(NamedTuple):
-    """What every block of queries reads."""
+class Keys(NamedTuple):
+    """All that a layer's queries read, from the call's tokens and the cache."""
 
-    projection: Callable[[Tensor], Tensor] | None  # None if the queries are projected already
-    key_up: Tensor
+    latents: list[Tensor]  # [batch * slots, dim] each: the parts of a key
+    slot_of_id: Tensor | None  # None if the latents are in the order of their ids
+    index_keys: Tensor | None  # `Index.k`; None if the indexer has nothing to do
+    key_up: Tensor  # the two halves of `kv_b_proj`, [1 or batch, heads, dim, kv_lora_rank]
     value_up: Tensor
-    kv: Tensor
-    sink: Tensor | None
-    index_keys: Tensor | None  # None if no indexer loss is wanted
     head_mesh: Any  # None without tensor parallelism
+
+    def joined(self, slots: Tensor | None) -> Tensor:
+        """The whole keys in these slots, or in all."""
+        parts = self.latents if slots is None else [x.index_select(0, slots) for x in self.latents]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).to(self.key_up.dtype)
+
+
+class Kept:
+    """Holds a checkpointed layer's ids from its forward pass, so that recomputing it does not choose them again."""
+
+    ids: Tensor | None = None
 
 
 class SparseAttention(nn.Module):
     """Replaces the forward pass of a stock attention class: `class Attention(SparseAttention, stock.Attention)`.
 
-    The defaults are DeepSeek-V3.2's. A family sets the functions below and overrides the steps in which it differs:
+    The defaults are DeepSeek-V3.2's. A family sets the attributes below and overrides the steps in which it differs:
 
     | What differs | Override |
     | --- | --- |
     | The queries | `make_queries` |
-    | The indexer's projections or RoPE | `make_index`, `rotate_index` |
-    | Several tokens share an index key | `pool_index_keys`, `choose_keys` |
+    | The indexer's projections or RoPE | `make_index_queries`, `make_index_keys`, `rotate_index` |
+    | Several tokens share an index key | `pool_index_keys`, `choose_keys`, `plain_length` |
     | The attention's keys | `make_latents` |
     | Sinks in the softmax | `sink_logits` |
     | A gate on the output | `gate_output` |
@@ -80,9 +93,8 @@ class SparseAttention(nn.Module):
     Tokens divided among processes need no override: the layout says so, and `SparseLayout.whole_rows` gathers keys.
     """
 
-    rope: Rope  # for the attention's queries and keys
-    index_rope: Rope  # for the indexer's
     squeeze_padding: Callable[[Tensor, Tensor], Tensor]  # the family's `prepare_indexer_keys`
+    interleaved_index = False  # whether the indexer's RoPE pairs neighbouring features, as the attention's does
     returns_ids = False  # whether the decoder layer expects the chosen keys as a third result, for the next layer
     query_chunk_size: int | None  # `patch`'s option
 
@@ -94,40 +106,45 @@ class SparseAttention(nn.Module):
         latent = self.q_a_layernorm(self.q_a_proj(hidden))
         return Queries(latent, latent, self.q_b_proj)
 
-    def make_index(self, hidden: Tensor, query_latent: Tensor, angles: Angles) -> Index:
+    def make_index_queries(self, hidden: Tensor, query_latent: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
+        """`Index.q` and `Index.weights`."""
         indexer = self.indexer
         q = self.rotate_index(indexer.wq_b(query_latent).unflatten(2, (indexer.n_heads, -1)), angles)
-        k = self.rotate_index(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles).squeeze(2)
         weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype)).float() * indexer.n_heads**-0.5
-        return Index(q, k, weights)
+        return q, weights
+
+    def make_index_keys(self, hidden: Tensor, angles: Angles) -> Tensor:
+        """`[batch, length, dim]`."""
+        return self.rotate_index(self.indexer.k_norm(self.indexer.wk(hidden))[:, :, None], angles).squeeze(2)
 
     def rotate_index(self, x: Tensor, angles: Angles) -> Tensor:
         """RoPE on the leading features of the indexer's queries or keys, `[batch, length, heads, dim]`."""
         rotary, plain = x.split([self.qk_rope_head_dim, x.shape[-1] - self.qk_rope_head_dim], -1)
-        return torch.cat([apply_rope(self.index_rope, rotary, angles).to(x.dtype), plain], -1)
+        return torch.cat([rotate(rotary, angles, self.interleaved_index).to(x.dtype), plain], -1)
 
     def pool_index_keys(self, k: Tensor, layout: SparseLayout, cache: Any) -> Tensor:
         """From the call's index keys to all that the indexer chooses among, `[batch, entries, dim]`.
 
         By default nothing is pooled: each real token is one entry, after those in the cache.
         """
-        length, k = k.shape[1], self.squeeze_padding(k, layout.counts)
-        if cache is not None:
-            k = cache.update_compressed_states(k, self.layer_idx, layout.counts, length)
-        check_slots(k.shape[1], layout.counts.shape[1] - 1)
-        return k
+        length, k = k.shape[1], k if layout.slot_of_id is None else self.squeeze_padding(k, layout.counts)
+        return k if cache is None else cache.update_compressed_states(k, self.layer_idx, layout.counts, length)
 
     def choose_keys(self, index: Index, layout: SparseLayout) -> Tensor:
         """Each query's key ids, `[batch * length, 1, count]`. A family that pools expands its entries to tokens."""
         return select_topk(
-            index.q.flatten(0, 1), index.k, index.weights.flatten(0, 1), layout.starts, layout.ends,
+            index.q.flatten(0, 1), index.k, index.weights.flatten(0, 1), layout.starts.flatten(), layout.ends.flatten(),
             self.indexer.index_topk, scale=self.indexer.softmax_scale, query_chunk_size=self.query_chunk_size,
         )  # fmt: skip
+
+    def plain_length(self) -> int:
+        """The longest document in which `choose_keys` gives each query all its keys, if `attention` takes its heads."""
+        return self.indexer.index_topk if max(self.qk_head_dim, self.v_head_dim) <= 256 else 0
 
     def make_latents(self, hidden: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
         """The two parts of each token's key, `[batch, length, dim]`: the one that is also its value, and RoPE's."""
         latent, rotary = self.kv_a_proj_with_mqa(hidden).split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        return self.kv_a_layernorm(latent), apply_rope(self.rope, rotary[:, :, None], angles).squeeze(2)
+        return self.kv_a_layernorm(latent), rotate(rotary[:, :, None], angles).squeeze(2)
 
     def sink_logits(self) -> Tensor | None:
         """A logit for each of this process's heads, which joins the softmax and has no value."""
@@ -141,115 +158,116 @@ class SparseAttention(nn.Module):
         """The `DeviceMesh` among whose processes the heads are divided, or None if this one has them all."""
         return None if own_heads == self.num_heads else plans.tensor_parallel_mesh(self.kv_b_proj)
 
-    def forward(
-        self, hidden_states: Tensor, position_embeddings: Angles, attention_mask: SparseLayout, cache: Any = None,
-        prev_topk_indices: Tensor | None = None, token_losses: TokenLosses | None = None, **kwargs: Any,
-    ) -> tuple[Tensor | None, ...]:  # fmt: skip
-        """Returns what the stock layer does. If `token_losses` is given, the indexer loss is left in it."""
-        if not isinstance(layout := attention_mask, SparseLayout):
-            raise unsupported_mask(layout) if layout is None else ValueError(_OUTSIDE)
-        check_dropout(self.attention_dropout if self.training else 0)
-        batch, length, _ = hidden_states.shape
-        cos, sin = (x.expand(batch, length, -1) for x in position_embeddings)
-        queries = self.make_queries(hidden_states)
+    def make_keys(
+        self, hidden: Tensor, angles: Angles, layout: SparseLayout, with_loss: bool, cache: Any, kwargs: Any
+    ) -> Keys:
+        """The cache keeps transformers' format."""
+        key_up, value_up = _up_projections(self, hidden)
+        mesh, (latent, rotary) = self.head_mesh(key_up.shape[1]), self.make_latents(hidden, angles)
+        if cache is not None:
+            latent, rotary = cache.update(latent[:, None], rotary[:, None], self.layer_idx, kwargs=kwargs)
+            mark_cache(cache, layout.documents, hidden.shape[1])
+        if mesh is not None:  # stock sums this gradient at the input of kv_b_proj, which the latents skip here
+            latent = plans.with_summed_gradient(latent, mesh)
+        latents = [latent, rotary]
+        if layout.share is not None:
+            latents = [layout.whole_rows(torch.cat(latents, -1).to(key_up.dtype))]
+        check_slots(latents[0].shape[-2], layout.slots)
 
-        ids, index_keys, index_by_token = prev_topk_indices, None, []
-        if self.indexer is not None:
+        index, indexer = None, self.indexer
+        # Under DeepSpeed and the like, every process must call the same modules, whatever its documents are.
+        if indexer is not None and (layout.chooses or with_loss or cache is not None or is_intercepted(indexer)):
             # The indexer learns from its own loss only, and that loss trains nothing else.
-            with torch.set_grad_enabled(torch.is_grad_enabled() and token_losses is not None):
-                index = self.make_index(hidden_states.detach(), queries.latent.detach(), (cos, sin))
-                index = index._replace(k=self.pool_index_keys(layout.whole_rows(index.k), layout, cache))
-                index = index._replace(k=index.k.flatten(0, 1).to(index.q.dtype))
-            ids = self.choose_keys(index, layout)
-            if token_losses is not None:
-                if index.k.shape[0] != layout.slot_of_id.shape[0]:
-                    raise ValueError("the indexer loss needs an index key for each token, and this model pools them")
-                index_keys, index_by_token = index.k, [index.q, index.weights]
-            del index  # its queries are large
-        if ids is None:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
+                index = layout.whole_rows(self.make_index_keys(hidden.detach(), angles))
+                index = self.pool_index_keys(index, layout, cache).flatten(0, 1)
+            if with_loss and index.shape[0] != layout.counts.shape[0] * layout.slots:
+                raise ValueError("the indexer loss needs an index key for each token, and this model pools them")
+        return Keys([x.flatten(0, -2) for x in latents], layout.slot_of_id, index, key_up, value_up, mesh)
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: SparseLayout,
+        cache: Any = None, prev_topk_indices: Tensor | None = None, token_losses: TokenLosses | None = None,
+        keys: Keys | None = None, kept: Kept | None = None, **kwargs: Any,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        """Returns what the stock layer does. If `token_losses` is given, the indexer loss is left in it.
+
+        A decoder layer that runs in blocks passes the `keys` of all its tokens.
+        """
+        layout, angles, with_loss = (
+            checked_layout(attention_mask),
+            angles_of(position_embeddings),
+            token_losses is not None,
+        )
+        check_dropout(self.attention_dropout if self.training else 0)
+        queries = self.make_queries(hidden_states)
+        keys = keys or self.make_keys(hidden_states, angles, layout, with_loss, cache, kwargs)
+
+        ids, index = prev_topk_indices, None
+        if keys.index_keys is not None:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
+                q, weights = self.make_index_queries(hidden_states.detach(), queries.latent.detach(), angles)
+                index = Index(q, keys.index_keys.to(q.dtype), weights)
+            ids = _chosen_once(self, index, layout, kept) if layout.chooses else None
+            index = index if with_loss else None
+            del q  # it is large
+        if ids is None and layout.chooses:
             raise ValueError(f"layer {self.layer_idx} shares its ids, but no layer before it has an indexer")
 
-        key_up, value_up = _up_projections(self, hidden_states)
-        mesh = self.head_mesh(key_up.shape[2])
-        latents = _all_latents(self, hidden_states, (cos, sin), layout, cache, kwargs)
-        if mesh is not None:  # stock sums this gradient at the input of kv_b_proj, which the latents skip here
-            latents[0] = plans.with_summed_gradient(latents[0], mesh)
-        kv, kv_ids = _keys_by_id(latents, layout.slot_of_id, ids, only_chosen=index_keys is None)
-        kv = kv.to(key_up.dtype)
-
-        shared, inputs = _Shared(None, key_up, value_up, kv, self.sink_logits(), index_keys, mesh), queries.inputs
-        if _has_call_hooks(queries.projection):  # they expect whole rows, and are gone when a block is recomputed
-            inputs = queries.projection(inputs)
-        else:
-            shared = shared._replace(projection=queries.projection)
-        block = functools.partial(_attend_block, self, shared)
-        out, *losses = _in_blocks(block, inputs, cos, sin, kv_ids.unflatten(0, (batch, length)), *index_by_token)
+        kv, kv_ids = _keys_by_id(keys, ids, may_renumber=cache is not None and not with_loss and not any(layout.plain))
+        inputs, projection = queries.inputs, queries.projection
+        hooked = has_call_hooks(projection)  # they expect whole rows, and are gone when a block is recomputed
+        shared = Shared(
+            None if hooked else projection, keys.key_up, keys.value_up, kv[:, None], self.sink_logits(), self.scaling,
+            keys.head_mesh, layout.share,
+        )  # fmt: skip
+        tokens = Tokens(projection(inputs) if hooked else inputs, *angles, layout.starts, layout.ends, kv_ids)
+        if index is not None:
+            shared = shared._replace(index_keys=index.k, index_scale=self.indexer.softmax_scale)
+            tokens = tokens._replace(index_q=index.q, weights=index.weights)
+        out, *losses = _in_blocks(shared, layout, tokens)
         if token_losses is not None:
             (token_losses.value,) = losses
         out = self.o_proj(self.gate_output(out, hidden_states, queries))
         return (out, None, ids) if self.returns_ids else (out, None)
 
 
-def apply_rope(rope: Rope, x: Tensor, angles: Angles) -> Tensor:
-    """RoPE on `x [batch, length, heads, dim]`. transformers' function also wants keys, so it gets empty ones."""
-    return rope(x, x[:, :, :0].detach(), *angles, unsqueeze_dim=2)[0]
+def checked_layout(mask: object) -> SparseLayout:
+    if not isinstance(mask, SparseLayout):
+        raise unsupported_mask(mask) if mask is None else ValueError(_OUTSIDE)
+    return mask
 
 
-def _attend_block(
-    layer: SparseAttention, shared: _Shared, queries: Tensor, cos: Tensor, sin: Tensor, ids: Tensor, *index: Tensor
-) -> tuple[Tensor, ...]:
-    """The output of some tokens. If `index` holds their index queries and weights, also their indexer loss."""
-    if shared.projection is not None:
-        queries = shared.projection(queries)
-    plain, rotary = queries.unflatten(2, (-1, layer.qk_head_dim)).split(
-        [layer.qk_nope_head_dim, layer.qk_rope_head_dim], -1
-    )
-    kv, sink = shared.kv, shared.sink
-    q = torch.cat(
-        [
-            torch.einsum("bthd,brhd->bthr", plain, shared.key_up),
-            apply_rope(layer.rope, rotary, (cos, sin)).to(kv.dtype),
-        ],
-        -1,
-    )
-    q, ids, tokens = q.flatten(0, 1), ids.flatten(0, 1), q.shape[:2]
-    mixed, lse = sparse_mla(q, kv, ids, scale=layer.scaling, value_dim=layer.kv_lora_rank, sink=sink, return_lse=True)
-    out = torch.einsum("bthr,brhd->bthd", mixed.unflatten(0, tokens), shared.value_up).flatten(2)
-    if shared.index_keys is None:
-        return (out,)
-    index_q, weights = index
-    return out, indexer_loss(
-        index_q.flatten(0, 1), shared.index_keys, weights.flatten(0, 1), q, kv,
-        scale=layer.scaling, indices=ids, index_scale=layer.indexer.softmax_scale, lse=lse, sink=sink,
-        head_group=None if shared.head_mesh is None else shared.head_mesh.get_group(),
-    ).view(tokens)  # fmt: skip
+def _chosen_once(layer: SparseAttention, index: Index, layout: SparseLayout, kept: Kept | None) -> Tensor:
+    """The ids, `[batch, length, count]`. A compiler or selective checkpointing decides for itself what to keep."""
+    if kept is None or torch.compiler.is_compiling() or is_recording():
+        return layer.choose_keys(index, layout).view(*layout.starts.shape, -1)
+    if kept.ids is None:
+        kept.ids = _chosen_once(layer, index, layout, None)
+    return kept.ids
 
 
-def _in_blocks(function: Callable[..., tuple[Tensor, ...]], *by_token: Tensor) -> tuple[Tensor, ...]:
-    """`function(*by_token)`, where every argument and result is `[batch, length, ...]`. See `BLOCK_TOKENS`."""
-    batch, length = by_token[0].shape[:2]
-    if batch * length <= BLOCK_TOKENS:
-        return function(*by_token)
-    blocks = zip(*(x.split(max(BLOCK_TOKENS // 2 // batch, 1), 1) for x in by_token), strict=True)
-    results = [checkpoint(function, *block, use_reentrant=False) for block in blocks]
+def _in_blocks(shared: Shared, layout: SparseLayout, tokens: Tokens) -> tuple[Tensor, ...]:
+    if layout.block_length is None:
+        return attend(shared, layout.plain[0], *tokens)
+    cut = ([None] * len(layout.plain) if x is None else x.split(layout.block_length, 1) for x in tokens)
+    results = [checkpoint(attend, shared, *x, use_reentrant=False) for x in zip(layout.plain, *cut, strict=True)]
     return tuple(torch.cat(parts, 1) for parts in zip(*results, strict=True))
 
 
 def _up_projections(layer: SparseAttention, like: Tensor) -> tuple[Tensor, ...]:
-    """`kv_b_proj` as key and value matrices, `[1 or batch, kv_lora_rank, heads, dim]`, in the dtype of its output.
+    """`kv_b_proj` as key and value matrices, `[1 or batch, heads, dim, kv_lora_rank]`, in the dtype of its output.
 
-    Its weight may be quantised, offloaded or changed by an adapter, so the module is called on an identity matrix.
+    Its weight may be quantised, offloaded or changed by an adapter. Then the module is called on an identity matrix.
     """
     projection, widths = layer.kv_b_proj, [layer.qk_nope_head_dim, layer.v_head_dim]
-    _check_absorbable(projection)
-    identity = torch.eye(layer.kv_lora_rank, dtype=like.dtype, device=like.device)
-    matrices = projection(identity.repeat(like.shape[0] if _has_call_hooks(projection) else 1, 1, 1))
-    return matrices.unflatten(2, (-1, sum(widths))).split(widths, -1)
-
-
-def _has_call_hooks(projection: object) -> bool:
-    """PEFT adds such hooks for the time of one call, to tell a module which rows and tokens each adapter has."""
-    return isinstance(projection, nn.Module) and any(forward_pre_hooks(module) for module in projection.modules())
+    if is_bare_linear(projection):
+        matrices = projection.weight[None]
+    else:
+        _check_absorbable(projection)
+        identity = torch.eye(layer.kv_lora_rank, dtype=like.dtype, device=like.device)
+        matrices = projection(identity.repeat(like.shape[0] if has_call_hooks(projection) else 1, 1, 1)).mT
+    return for_matmul(matrices).unflatten(1, (-1, sum(widths))).split_with_sizes(widths, 2)
 
 
 def _check_absorbable(projection: nn.Module) -> None:
@@ -262,24 +280,13 @@ def _check_absorbable(projection: nn.Module) -> None:
         raise ValueError(f"kv_b_proj is absorbed as a matrix and cannot have {faults[0]}")
 
 
-def _all_latents(
-    layer: SparseAttention, hidden: Tensor, angles: Angles, layout: SparseLayout, cache: Any, kwargs: dict[str, Any]
-) -> list[Tensor]:
-    """The two parts of every key, cached or new, `[batch * slots, dim]` each. The cache keeps transformers' format."""
-    parts = [layout.whole_rows(x)[:, None] for x in layer.make_latents(hidden, angles)]
-    if cache is not None:
-        length, parts = parts[0].shape[2], cache.update(*parts, layer.layer_idx, kwargs=kwargs)
-        mark_cache(cache, layout.documents, length)
-    return [x.flatten(0, 2) for x in parts]
+def _keys_by_id(keys: Keys, ids: Tensor | None, may_renumber: bool) -> tuple[Tensor, Tensor | None]:
+    """The whole keys, and the ids into them.
 
-
-def _keys_by_id(latents: list[Tensor], slot_of_id: Tensor, ids: Tensor, only_chosen: bool) -> tuple[Tensor, Tensor]:
-    """`sparse_mla`'s `kv` and the ids into it.
-
-    With `only_chosen`, a call that chooses fewer keys than there are, as in decoding, copies and renumbers just those.
+    With `may_renumber`, a call that chooses far fewer keys than there are, as in decoding, copies just those.
     """
-    slots = slot_of_id
-    if only_chosen and ids.numel() < slots.shape[0]:
-        slots = slots[ids.flatten()]
+    slots = keys.slot_of_id
+    if may_renumber and ids is not None and ids.numel() + CHEAP_KEYS < keys.latents[0].shape[0]:
+        slots = ids.flatten().clamp(min=0) if slots is None else slots[ids.flatten()]
         ids = torch.arange(ids.numel(), dtype=ids.dtype, device=ids.device).view_as(ids).where(ids >= 0, -1)
-    return torch.cat([x.index_select(0, slots) for x in latents], -1)[:, None], ids
+    return keys.joined(slots), ids

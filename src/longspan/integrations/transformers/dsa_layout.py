@@ -5,82 +5,64 @@ transformers stores the index keys with the padding squeezed out. Ranges and ids
 real token of row `b` has the id `b * slots + n`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from transformers import masking_utils
+from torch import Tensor
 
-from longspan.integrations.transformers import dsa_loss, inputs
-from longspan.integrations.transformers.documents import NO_CACHE, check_none, document_offsets
+from longspan.integrations.transformers.context import Share
+from longspan.integrations.transformers.dsa_plain import Plain
 from longspan.ops.select.api import causal_ranges
-from longspan.parallel import Sharding
-
-LAYER_TYPE = "indexed_attention"
 
 
 class SparseLayout(NamedTuple):
     """What the layers of a DSA model get in place of a mask."""
 
     counts: Tensor  # [batch, slots + 1]: transformers' running count of real tokens, which its cache reads
-    starts: Tensor  # [batch * length]: each query chooses among the ids `starts <= id < ends`; padding has none
+    starts: Tensor  # [batch, length]: each query chooses among the ids `starts <= id < ends`; padding has none
     ends: Tensor
-    slot_of_id: Tensor  # [batch * slots]: where each id's latent is; an arbitrary slot for an unused id
+    slot_of_id: Tensor | None  # [batch * slots]: where each id's latent is, if any slot may be padding or free
     documents: Tensor | None  # the offsets of packed documents, if there are any
-    sharding: Sharding | None = None  # how the `batch * length` tokens are divided among processes, if they are
+    share: Share | None = None  # this process's tokens, if it has only some
+    block_length: int | None = None  # of a long input's blocks, which are cut along the length
+    plain: tuple[Plain | None, ...] = (None,)  # for each block
+    chooses: bool = True  # False if every document is plain, so that no ids are needed
 
-    def for_own_tokens(self, sharding: Sharding) -> "SparseLayout":
-        """The layout for layers that get only this process's tokens, as one row: `[1, own tokens, ...]`."""
-        return self._replace(starts=sharding.split(self.starts), ends=sharding.split(self.ends), sharding=sharding)
+    @property
+    def slots(self) -> int:
+        return self.counts.shape[1] - 1
+
+    def for_own_tokens(self, share: Share) -> "SparseLayout":
+        """The layout for layers that get only this process's tokens."""
+        return self._replace(starts=share.own(self.starts, 0), ends=share.own(self.ends, 0), share=share)
 
     def whole_rows(self, keys: Tensor) -> Tensor:
         """The call's keys, `[batch, length, dim]`, from those of the tokens that this process has."""
-        if self.sharding is None:
-            return keys
-        return self.sharding.gather(keys.flatten(0, 1)).unflatten(0, (self.counts.shape[0], -1))
+        return keys if self.share is None else self.share.whole(keys)
+
+    def blocks(self) -> list["SparseLayout"]:
+        """The layout of each block's queries."""
+        assert self.block_length is not None
+        parts = zip(*(x.split(self.block_length, 1) for x in (self.starts, self.ends)), self.plain, strict=True)
+        return [self._replace(starts=a, ends=b, block_length=None, plain=(plain,)) for a, b, plain in parts]
 
 
-def layout_from_counts(counts: Tensor, length: int, documents: Tensor | None) -> SparseLayout:
+def layout_from_counts(counts: Tensor, length: int, documents: Tensor | None, full: bool) -> SparseLayout:
+    """`full` promises that every slot holds a real token."""
     batch, slots = counts.shape[0], counts.shape[1] - 1
     row_starts = torch.arange(batch, device=counts.device)[:, None] * slots
     # For each new token: the id of the next real token from it on, and from just after it on.
-    before, through = counts[:, slots - length : -1] + row_starts, counts[:, slots - length + 1 :] + row_starts
+    next_ids = (counts[:, slots - length :] + row_starts).int()
+    before, through = next_ids[:, :-1], next_ids[:, 1:]
     if documents is None:
-        starts = row_starts.expand(-1, length).flatten()
+        starts = row_starts.int().expand(-1, length)
     else:
-        starts = before.flatten()[causal_ranges(documents, batch * length)[0]]
-    ends = torch.where((through > before).flatten(), through.flatten(), starts)
+        starts = before.flatten()[causal_ranges(documents, batch * length)[0]].view(batch, length)
+    if full:
+        return SparseLayout(counts, starts, through, None, documents)
 
     ids_in_row = torch.arange(slots, device=counts.device).repeat(batch, 1)
     # The counts begin with one negative entry for each free slot of a static cache.
     slot = torch.searchsorted(counts, ids_in_row, right=True) - 1 + counts[:, :1]
-    return SparseLayout(counts, starts.int(), ends.int(), (slot.clamp(0, slots - 1) + row_starts).flatten(), documents)
-
-
-def _check_cache(cache: Any) -> None:
-    if not cache.layers:
-        raise ValueError("the cache has no layers for index keys; make it with DynamicCache(config=model.config)")
-    if (keys := cache.layers[0].keys) is not None and keys.dim() == 4 and keys.shape[1] != 1:
-        raise ValueError("a DSA model's cache holds latents, not keys for each head, so prefix tuning cannot work")
-
-
-def replace_mask(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A hook on the base model. It hands the layers a `SparseLayout`, and asks for indexer losses if any are due."""
-    given = inputs.checked_arguments(base.config, args, kwargs)
-    tokens, mask, cache = inputs.tokens_of(given), given.get("attention_mask"), inputs.cache_of(given)
-    if cache is not None:
-        _check_cache(cache)
-    if isinstance(mask, Tensor | None):
-        real = None if mask is None else mask.bool()
-        counts = masking_utils.create_compression_mask(base.config, tokens, real, cache)
-    else:  # `generate` has already turned the mask into running counts
-        counts = mask.get(LAYER_TYPE) if isinstance(mask, dict) else mask
-        if not isinstance(counts, Tensor) or counts.dim() != 2:
-            raise inputs.unsupported_mask(counts)
-        check_none(counts.diff() > 1, NO_CACHE)  # a step above 1 comes from a mask that numbers documents
-    layout = layout_from_counts(counts, tokens.shape[1], document_offsets(given, split_at_jumps=False))
-    starts, ends = (x.view(tokens.shape[:2]) for x in (layout.starts, layout.ends))
-    losses = dsa_loss.losses_for_call(
-        base, given.get("indexer_losses"), starts, ends > starts, given.get("num_items_in_batch")
-    )
-    return (), given | {"attention_mask": {LAYER_TYPE: layout}, "indexer_losses": losses}
+    slot_of_id = (slot.clamp(0, slots - 1) + row_starts).flatten()  # an arbitrary slot for an unused id
+    return SparseLayout(counts, starts, torch.where(through > before, through, starts), slot_of_id, documents)

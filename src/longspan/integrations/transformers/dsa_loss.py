@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from longspan.integrations.transformers.context import Share
 from longspan.integrations.transformers.inputs import can_read, uses_float16
 
 _ADVICE = "pass labels and use the output's loss, or add indexer_loss_weight * output.aux_loss to yours"
@@ -22,7 +23,8 @@ class Losses:
     It is a plain class because a `device_map` or FSDP gives each layer its own copy of a dict or a dataclass.
     """
 
-    shares: Tensor  # [tokens]: each one's weight in the loss
+    shares: Tensor  # [batch, length]: each token's weight in the loss
+    share: Share | None = None  # this process's tokens, if it has only some
 
     def __init__(self, counted: Tensor | None = None, items: Tensor | float | None = None) -> None:
         self.counted = counted  # [batch, length]: the tokens that the language loss counts, if known
@@ -31,6 +33,20 @@ class Losses:
         self.weight = 0.0
         self.step: Step | None = None
         self.by_layer: dict[int, Tensor] = {}
+
+    def add(self, attention: Any, hidden: Tensor, by_token: Tensor) -> Tensor:
+        """Record one layer's loss, and return the layer's output tied to it."""
+        loss = (by_token * self.shares.to(by_token.device)).sum()
+        if self.share is not None:
+            loss = self.share.summed(loss)
+        if not torch.compiler.is_compiling():
+            hidden, loss = _Carry.apply(hidden, loss, self, attention.indexer)
+        elif not self.in_loss:
+            hidden, loss = _carry_outside_the_graph(hidden, loss, self, attention.indexer)
+        else:
+            hidden, loss = _RequireLoss.apply(hidden, loss)
+        self.by_layer.setdefault(attention.layer_idx, loss)  # an outer checkpoint runs this twice
+        return hidden
 
     def total(self, device: torch.device) -> Tensor:
         return torch.stack([loss.to(device) for loss in self.by_layer.values()]).sum()
@@ -47,11 +63,10 @@ class Step:
     calls: list[Losses] = field(default_factory=list)  # the model's calls so far, for the log
 
 
-def losses_for_call(base: Any, losses: Losses | None, starts: Tensor, real: Tensor, items: Any) -> Losses | None:
+def losses_for_call(base: Any, losses: Losses | None, starts: Tensor, ends: Tensor, items: Any) -> Losses | None:
     """The `Losses` for the layers to fill, or None if this call needs none.
 
-    `starts` and `real` are `[batch, length]`: the id at which each token's document starts, and which tokens are not
-    padding. `items` is the call's `num_items_in_batch`.
+    `starts` and `ends` are the tokens' ranges, `[batch, length]`. `items` is the call's `num_items_in_batch`.
     """
     training = base.training and torch.is_grad_enabled()
     if not base.indexer_loss_weight or not (training or (losses is not None and losses.counted is not None)):
@@ -65,7 +80,7 @@ def losses_for_call(base: Any, losses: Losses | None, starts: Tensor, real: Tens
             step.calls.append(losses)
             if step.items is not None:
                 losses.counted, losses.items = step.counted, step.items
-    losses.shares = _shares(losses, starts, real).flatten()
+    losses.shares = _shares(losses, starts, ends > starts)
     return losses
 
 
@@ -175,36 +190,6 @@ class TokenLosses:
     """Where an attention layer leaves its loss, `[batch, length]`."""
 
     value: Tensor
-
-
-class SparseDecoderLayer(nn.Module):
-    """Collects the indexer loss from a stock decoder layer: `class Layer(SparseDecoderLayer, stock.Layer)`.
-
-    transformers checkpoints `forward`, and gradients flow only through a checkpointed function's results. So
-    `forward` returns the loss as an extra result, which `__call__` removes. Nothing is stored on the module, so
-    recomputing one batch cannot disturb another.
-    """
-
-    def __call__(self, *args: Any, indexer_losses: Losses | None = None, **kwargs: Any) -> Any:
-        attention: Any = self.get_submodule("self_attn")
-        if indexer_losses is None or attention.indexer is None:
-            return super().__call__(*args, **kwargs)
-        hidden, *others, by_token = super().__call__(*args, with_indexer_loss=True, **kwargs)
-        loss = (by_token.flatten() * indexer_losses.shares.to(by_token.device)).sum()
-        if not torch.compiler.is_compiling():
-            hidden, loss = _Carry.apply(hidden, loss, indexer_losses, attention.indexer)
-        elif not indexer_losses.in_loss:
-            hidden, loss = _carry_outside_the_graph(hidden, loss, indexer_losses, attention.indexer)
-        else:
-            hidden, loss = _RequireLoss.apply(hidden, loss)
-        indexer_losses.by_layer.setdefault(attention.layer_idx, loss)  # an outer checkpoint runs this twice
-        return (hidden, *others) if others else hidden
-
-    def forward(self, *args: Any, with_indexer_loss: bool = False, **kwargs: Any) -> Any:
-        if not with_indexer_loss:
-            return super().forward(*args, **kwargs)
-        results = super().forward(*args, token_losses=(losses := TokenLosses()), **kwargs)
-        return *(results if isinstance(results, tuple) else (results,)), losses.value
 
 
 @torch.compiler.disable(reason="the indexer loss needs labels to reach the model's own loss inside one graph")

@@ -25,6 +25,8 @@ class Options(NamedTuple):
     indexer_loss_weight: float = 0.0
     query_chunk_size: int | None = None
     fused_loss: bool = False
+    indexer_stage: str = "sparse"
+    context_group: Any = None  # a process group
 
 
 def _unchanged(config: Any, logits: Tensor) -> Tensor:

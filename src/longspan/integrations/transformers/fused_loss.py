@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from longspan.integrations.transformers.context import Targets
 from longspan.integrations.transformers.families import FAMILIES
 from longspan.integrations.transformers.inputs import has_lora_variant, next_tokens, uses_float16
 
@@ -40,12 +41,21 @@ def forward_without_logits(
     project, replaced = head.forward, "forward" in vars(head)
     finish = functools.partial(FAMILIES[model.config.model_type].final_logits, model.config)
 
+    shared = None if model.base_model.context_group is None else Targets(targets)
+    if shared is not None:
+        if not isinstance(kept := kwargs.get("logits_to_keep", 0), int) or kept:
+            raise ValueError("with context_group, a call with labels cannot have logits_to_keep")
+        kwargs = kwargs | {"context_targets": shared}
+
     def head_returning_loss(hidden: Tensor, **options: Any) -> Tensor:
-        if targets.numel() != hidden.shape[:-1].numel():
-            raise ValueError(f"labels must have shape {list(hidden.shape[:-1])}, got {list(targets.shape)}")
-        own = targets.to(hidden.device).reshape(hidden.shape[:-1])
+        shape = hidden.shape[:-1] if shared is None else shared.share.shape
+        if targets.numel() != shape.numel():
+            raise ValueError(f"labels must have shape {list(shape)}, got {list(targets.shape)}")
+        own = targets.to(hidden.device).reshape(shape)
+        own = own if shared is None else shared.share.own(own, ignored)
         trained = [parameter for parameter in head.parameters() if parameter.requires_grad]
-        sums.append(_summed_loss(lambda x: finish(project(x, **options)), hidden, own, ignored, trained))
+        loss = _summed_loss(lambda x: finish(project(x, **options)), hidden, own, ignored, trained)
+        sums.append(loss if shared is None else shared.share.summed(loss))
         return sums[0].reshape(1, 1, 1)
 
     head.forward = head_returning_loss

@@ -5,13 +5,13 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as stock
 
 from longspan.integrations.transformers.dsa import patch_sparse_layers
 from longspan.integrations.transformers.dsa_attention import SparseAttention
-from longspan.integrations.transformers.dsa_loss import SparseDecoderLayer
+from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
 from longspan.integrations.transformers.families import Options
 
 
 class GlmMoeDsaAttention(SparseAttention, stock.GlmMoeDsaAttention):
-    rope = index_rope = staticmethod(stock.apply_rotary_pos_emb_interleave)
     squeeze_padding = staticmethod(stock.prepare_indexer_keys)
+    interleaved_index = True
     returns_ids = True
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from longspan.integrations.transformers import causal_lm, norms, plans
+from longspan.integrations.transformers import causal_lm, context, norms, plans
 from longspan.integrations.transformers.dense import NAME
 from longspan.integrations.transformers.families import FAMILIES, Options
 from longspan.integrations.transformers.surgery import run_first, run_last
@@ -38,6 +38,8 @@ def check_options_fit(model: Any, options: Options) -> None:
     if not FAMILIES[model_type].sparse and (options.indexer_loss_weight or options.query_chunk_size is not None):
         sparse = " and ".join(name for name, family in FAMILIES.items() if family.sparse)
         raise ValueError(f"indexer_loss_weight and query_chunk_size are for {sparse}, got {model_type}")
+    if not FAMILIES[model_type].sparse and options.indexer_stage != "sparse":
+        raise ValueError(f"indexer_stage is for models that have an indexer, got {model_type}")
     for option in ("indexer_loss_weight", "fused_loss"):
         if getattr(options, option) and not isinstance(model, transformers.GenerationMixin):
             raise ValueError(f"{option} needs a causal language model, got {type(model).__name__}")
@@ -48,12 +50,19 @@ def patch_model(model: Any, options: Options) -> None:
     family = FAMILIES[model.config.model_type]
     importlib.import_module(family.module, __package__).patch_layers(model, options)
     if family.llama_norm:
-        norms.fuse_norms(model, _stock_class(model.config.model_type).__module__)
+        norms.fuse_norms(model, _stock_class(model.config.model_type))
     _name_the_attention(model)
+    context.set_group(model.base_model, options.context_group)
     run_last(model.base_model, plans.count_tokens_of_other_stages)
     if not family.pipelines:
         run_first(model, plans.refuse_pipeline)
-    causal_lm.set_loss_options(model, options)
+    if isinstance(model, transformers.GenerationMixin):
+        causal_lm.set_loss_options(model, options)
+    # Importing Trainer takes seconds, so only the options that must follow it do.
+    if options.indexer_loss_weight:
+        importlib.import_module(".trainer", __package__).follow_trainers()
+    if options.context_group is not None:
+        importlib.import_module(".context_trainer", __package__).follow_trainers()
     model.longspan_patched = model.base_model.longspan_patched = True
 
 

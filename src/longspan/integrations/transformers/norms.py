@@ -23,16 +23,18 @@ class _Fused(nn.Module):
 
 
 @functools.cache
-def _fused(stock: type[nn.Module]) -> type[nn.Module]:
+def _fused(stock: Any) -> type[nn.Module]:
     return type(stock.__name__, (_Fused, stock), {"__module__": __name__})
 
 
-def _blank(stock: type[nn.Module]) -> nn.Module:
+def _blank(stock: type) -> nn.Module:
     return object.__new__(_fused(stock))
 
 
-def fuse_norms(model: nn.Module, modeling: str) -> None:
-    """Changes the norms from the module named `modeling`. One that something else has replaced or wrapped is left."""
+def fuse_norms(model: nn.Module, stock_model: type) -> None:
+    """Changes the family's own norms. One that something else has replaced or wrapped is left as it is."""
+    name = stock_model.__name__.removesuffix("Model") + "RMSNorm"
     for module in model.modules():
-        if (own := type(module)).__module__ == modeling and own.__name__.endswith("RMSNorm"):
+        own: type = type(module)
+        if own.__module__ == stock_model.__module__ and own.__name__ == name:
             module.__class__ = _fused(own)

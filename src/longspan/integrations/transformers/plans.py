@@ -21,6 +21,11 @@ def is_pipelined(model: nn.Module) -> bool:
     return hasattr(model, "_pp_stage")
 
 
+def has_absent_layers(base: Any) -> bool:
+    """A pipeline stage has placeholders for the other stages' layers."""
+    return any(isinstance(layer, nn.Identity) for layer in base.layers)
+
+
 def refuse_pipeline(model: Any, args: Any, kwargs: Any) -> None:
     """Runs on the outer model, so that every stage raises before it starts to wait for another."""
     if is_pipelined(model):

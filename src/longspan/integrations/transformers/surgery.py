@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from longspan.core.torch_private import forward_hooks, forward_pre_hooks
 
@@ -34,6 +34,25 @@ def replace_classes(model: nn.Module, *replacements: type[nn.Module]) -> None:
 def forward_name(module: nn.Module) -> str:
     """The attribute that holds a module's real `forward`, which a `device_map` moves aside to put in its own."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def has_call_hooks(module: object) -> bool:
+    """PEFT adds such hooks for the time of one call, to tell a module which rows and tokens each adapter has."""
+    return isinstance(module, nn.Module) and any(forward_pre_hooks(part) for part in module.modules())
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether something runs ahead of the module or a part of it, as sharding, offloading and some adapters do."""
+    return has_call_hooks(module) or any(
+        "forward" in vars(part) or type(part).__module__.startswith("torch.distributed") for part in module.modules()
+    )
+
+
+def is_bare_linear(module: nn.Module) -> bool:
+    """Whether calling the module does nothing but multiply by its `weight`."""
+    if type(module) is not nn.Linear or module.bias is not None or type(module.weight) not in (nn.Parameter, Tensor):
+        return False
+    return not ("forward" in vars(module) or forward_pre_hooks(module) or forward_hooks(module))
 
 
 def run_first(module: nn.Module, hook: Callable[..., Any]) -> None:

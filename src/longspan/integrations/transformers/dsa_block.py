@@ -1,0 +1,148 @@
+"""The attention and the indexer loss of one block of a DSA layer's queries.
+
+All heads share one compressed key for each token, the latent. Stock code expands it into a key and a value for each
+head with `kv_b_proj`, and so do plain documents here. For the others that matrix is absorbed: its key half is
+multiplied into the queries, and its value half into the attention's output.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from longspan.integrations.transformers.context import Share
+from longspan.integrations.transformers.dsa_heads import map_heads
+from longspan.integrations.transformers.dsa_plain import Plain
+from longspan.ops.attention.api import attention
+from longspan.ops.indexer_loss.api import indexer_loss
+from longspan.ops.sparse_mla.api import sparse_mla
+
+
+class Shared(NamedTuple):
+    """What every block reads."""
+
+    projection: Callable[[Tensor], Tensor] | None  # None if the queries are projected already
+    key_up: Tensor  # [1 or batch, heads, dim, kv_lora_rank]
+    value_up: Tensor
+    kv: Tensor  # [ids, 1, dim]
+    sink: Tensor | None
+    scale: float
+    head_mesh: Any  # None without tensor parallelism
+    share: Share | None
+    index_keys: Tensor | None = None  # if the indexer loss is wanted
+    index_scale: float | None = None
+
+
+class Tokens(NamedTuple):
+    """What each query brings, `[batch, length, ...]`."""
+
+    queries: Tensor
+    cos: Tensor  # these two may have one row for the whole batch
+    sin: Tensor
+    starts: Tensor
+    ends: Tensor
+    ids: Tensor | None  # None if every document is plain
+    index_q: Any = None  # for the indexer loss
+    weights: Any = None
+
+    def take(self, places: Tensor) -> "Tokens":
+        """Some of them, as one row."""
+        batch = self.queries.shape[0]
+        rows = (x if x is None else x.expand(batch, *x.shape[1:]).flatten(0, 1) for x in self)
+        return Tokens._make(x if x is None else x.index_select(0, places)[None] for x in rows)
+
+
+def attend(shared: Shared, plain: Plain | None, *by_token: Any) -> tuple[Tensor, ...]:
+    """The output, `[batch, length, heads * dim]`, and each token's indexer loss if that is wanted."""
+    tokens = Tokens(*by_token)
+    if plain is None:
+        return _absorbed(shared, tokens)
+    if plain.parts is None:
+        return _expanded(shared, plain, tokens)
+    (short, others), shape = plain.parts, tokens.queries.shape[:2]
+    results = zip(_expanded(shared, plain, tokens.take(short)), _absorbed(shared, tokens.take(others)), strict=True)
+    return tuple(
+        a.new_empty(1, shape.numel(), *a.shape[2:])
+        .index_copy_(1, short, a)
+        .index_copy_(1, others, b)
+        .view(*shape, *a.shape[2:])
+        for a, b in results
+    )
+
+
+def _queries(shared: Shared, tokens: Tokens) -> Tensor:
+    queries = tokens.queries if shared.projection is None else shared.projection(tokens.queries)
+    return queries.to(shared.kv.dtype).unflatten(2, (shared.key_up.shape[1], -1))
+
+
+def _absorbed(shared: Shared, tokens: Tokens) -> tuple[Tensor, ...]:
+    assert tokens.ids is not None
+    q = map_heads(_queries(shared, tokens), shared.key_up, (tokens.cos, tokens.sin))
+    shape, q, ids = q.shape[:2], q.flatten(0, 1), tokens.ids.reshape(-1, 1, tokens.ids.shape[2])
+    mixed, lse = sparse_mla(
+        q, shared.kv, ids, scale=shared.scale, value_dim=shared.key_up.shape[3], sink=shared.sink, return_lse=True
+    )
+    out = map_heads(mixed.unflatten(0, shape), shared.value_up.mT).flatten(2)
+    return (out,) if shared.index_keys is None else (out, _loss(shared, tokens, q, lse, indices=ids))
+
+
+def _expanded(shared: Shared, plain: Plain, tokens: Tokens) -> tuple[Tensor, ...]:
+    queries, angles = _queries(shared, tokens), (tokens.cos, tokens.sin)
+    q = map_heads(queries, None, angles)
+    if shared.share is None:
+        k, v = _keys_and_values(shared, plain.keys)
+        out, lse = _causal(plain, shared.scale, q.flatten(0, 1), k, v, shared.sink)
+    else:  # a token's own key is the last in its range
+        k, v = _keys_and_values(shared, (tokens.ends[0] - 1).clamp(min=0))
+        whole = functools.partial(_causal_by_slot, plain, shared.scale)
+        out, lse = (x[0] for x in shared.share.by_heads(whole, q, k[None], v[None], shared.sink))
+    out = out.unflatten(0, q.shape[:2]).flatten(2)
+    if shared.index_keys is None:
+        return (out,)
+    with torch.no_grad():
+        absorbed = map_heads(queries, shared.key_up, angles).flatten(0, 1)
+    return out, _loss(shared, tokens, absorbed, lse, starts=tokens.starts.flatten(), ends=tokens.ends.flatten())
+
+
+def _keys_and_values(shared: Shared, ids: Tensor | None) -> list[Tensor]:
+    """`[keys, heads, dim]` each. An identity in the keys' matrix copies RoPE's features to every head."""
+    kv, (rows, heads, plain_dim, rank) = shared.kv[:, 0], shared.key_up.shape
+    if ids is not None and rows == 1:
+        kv, ids = kv.index_select(0, ids), None
+    width = kv.shape[1] - rank
+    identity = pad(torch.eye(width, dtype=kv.dtype, device=kv.device), (rank, 0, plain_dim, 0))
+    key_up, kv = pad(shared.key_up, (0, width, 0, width)) + identity, kv.view(rows, len(kv) // rows, kv.shape[1])
+    both = kv @ key_up.flatten(1, 2).mT, kv[..., :rank] @ shared.value_up.flatten(1, 2).mT
+    return [
+        (x if ids is None else x.index_select(0, ids)).unflatten(1, (heads, -1))
+        for x in (y.flatten(0, 1) for y in both)
+    ]
+
+
+def _causal(plain: Plain, scale: float, q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None) -> tuple[Tensor, ...]:
+    results = attention(
+        q if plain.real is None else q.index_select(0, plain.real), k, v, cu_seqlens_q=plain.query_offsets,
+        cu_seqlens_k=plain.key_offsets, scale=scale, causal=True, sink=sink, return_lse=True,
+    )  # fmt: skip
+    if plain.real is None:
+        return tuple(results)
+    return tuple(x.new_zeros(len(q), *x.shape[1:]).index_copy_(0, plain.real, x) for x in results)
+
+
+def _causal_by_slot(plain: Plain, scale: float, q: Tensor, k: Tensor, v: Tensor, sink: Any) -> tuple[Tensor, ...]:
+    """`_causal` on whole rows that have a key in every slot, padding included."""
+    batch, length = q.shape[:2]
+    k, v = (x.flatten(0, 1) if plain.real is None else x.flatten(0, 1).index_select(0, plain.real) for x in (k, v))
+    return tuple(x.unflatten(0, (batch, length)) for x in _causal(plain, scale, q.flatten(0, 1), k, v, sink))
+
+
+def _loss(shared: Shared, tokens: Tokens, q: Tensor, lse: Tensor, **keys: Any) -> Tensor:
+    assert shared.index_keys is not None
+    return indexer_loss(
+        tokens.index_q.flatten(0, 1), shared.index_keys, tokens.weights.flatten(0, 1), q, shared.kv,
+        scale=shared.scale, index_scale=shared.index_scale, lse=lse, sink=shared.sink,
+        head_group=None if shared.head_mesh is None else shared.head_mesh.get_group(), **keys,
+    ).view(tokens.queries.shape[:2])  # fmt: skip
