@@ -1,18 +1,21 @@
-"""One training step of a reduced model on a single document: forward, backward and AdamW, in bf16, checkpointed."""
+"""Reduced models in bf16: one checkpointed training step (forward, backward and AdamW), and `generate`."""
 
+import contextlib
 import copy
 import gc
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import longspan
 from benchmarks.trial import OURS, Trial
 
-CHECKED_TOKENS = 4096
+CHECKED_TOKENS, NEW_TOKENS, SHORT_DOCUMENT = 4096, 32, 2048
 BYTES, GLM_VOCABULARY = 256, 154_880
 
 
@@ -57,26 +60,24 @@ def _sharing_weights(model: Any, attention: str = "eager") -> Any:
     return twin
 
 
-def _patched(model: Any, recipe: Recipe, indexer_loss_weight: float = 0.0) -> Any:
-    return longspan.patch(
-        _sharing_weights(model), indexer_loss_weight=indexer_loss_weight, fused_loss=recipe.fused_loss
-    )
+def _patched(model: Any, recipe: Recipe, **options: Any) -> Any:
+    return longspan.patch(_sharing_weights(model), fused_loss=recipe.fused_loss, **options)
 
 
 def _ids(model: Any, tokens: int) -> Tensor:
     return torch.randint(model.config.vocab_size, (1, tokens), device="cuda")
 
 
-def _losses(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+def _losses(model: Any, ids: Tensor, **marks: Tensor) -> tuple[Tensor, Tensor]:
     """The whole loss, and its language part. The logits are let go, as a trainer would."""
-    output = model(ids, labels=ids)
+    output = model(ids, labels=ids, **marks)
     indexer = getattr(output, "aux_loss", None)
     return output.loss, output.loss.detach() - (0 if indexer is None else indexer.detach())
 
 
-def _step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor) -> Tensor:
+def _step(model: Any, optimizer: torch.optim.Optimizer, ids: Tensor, **marks: Tensor) -> Tensor:
     try:
-        loss, language = _losses(model, ids)
+        loss, language = _losses(model, ids, **marks)
         loss.backward()
         optimizer.step()
     finally:  # running out of memory must leave no gradient behind
@@ -111,11 +112,15 @@ class _Built(NamedTuple):
 _held: dict[Recipe, _Built] = {}  # one model at most, which serves each of its lengths
 
 
+def _let_go() -> None:
+    _held.clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def _built(recipe: Recipe) -> _Built:
     if recipe not in _held:
-        _held.clear()
-        gc.collect()
-        torch.cuda.empty_cache()
+        _let_go()
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # or fragments would stop stock sooner
         model = recipe.build(recipe.vocabulary)
         patched = _patched(model, recipe)
@@ -136,9 +141,8 @@ def _active_parameters(model: Any) -> float:
     )
 
 
-def trials(tokens: int, recipe: Recipe, stock: tuple[str, ...] = (), indexer_loss: bool = False) -> Iterator[Trial]:
-    model, patched, optimizer, short_loss = _built(recipe)
-    ids, losses, once = _ids(model, tokens), [], tokens > 32_768
+def _step_trial(step: str, built: _Built, twins: dict[str, Any], ids: Tensor, ranks: int = 1, **marks: Tensor) -> Trial:
+    (model, _, optimizer, short_loss), tokens, losses = built, ids.numel() // ranks, []
 
     def check(name: str, loss: Tensor) -> None:
         """Contenders agree on the loss, which on random ids is the short text's but for sampling noise."""
@@ -150,20 +154,110 @@ def trials(tokens: int, recipe: Recipe, stock: tuple[str, ...] = (), indexer_los
         if not (abs(losses[-1] - short_loss) < noise and abs(losses[-1] / losses[0] - 1) < 0.005):
             raise AssertionError(f"{name} is wrong: the losses are {losses}, and {short_loss} on a short text")
 
-    def trial(step: str, twins: dict[str, Any]) -> Trial:
-        steps = {name: partial(_step, twin, optimizer, ids) for name, twin in twins.items()}
-        resident = torch.cuda.memory_allocated() / 2**20
-        facts = {"vocabulary": model.config.vocab_size, "resident_mib": resident}
-        flops, note = 6 * _active_parameters(model) * tokens, f"weights and optimizer: {resident:,.0f} MiB"
-        return Trial(step, steps, check, flops, clock="once" if once else "events", note=note, facts=facts)
+    steps = {name: partial(_step, twin, optimizer, ids, **marks) for name, twin in twins.items()}
+    resident = torch.cuda.memory_allocated() / 2**20
+    facts = {"vocabulary": model.config.vocab_size, "resident_mib": resident}
+    flops, note = 6 * _active_parameters(model) * tokens, f"weights and optimizer: {resident:,.0f} MiB"
+    return Trial(step, steps, check, flops, clock="once" if tokens > 32_768 else "events", note=note, facts=facts)
 
-    if once:
+
+def trials(tokens: int, recipe: Recipe, stock: tuple[str, ...] = (), indexer_loss: bool = False) -> Iterator[Trial]:
+    model, patched, optimizer, _ = built = _built(recipe)
+    ids = _ids(model, tokens)
+    if tokens > 32_768:
         _step(patched, optimizer, ids)  # compiles, and lets the allocator grow
-    yield trial("training step", {OURS: patched} | {f"stock {each}": _sharing_weights(model, each) for each in stock})
+    twins = {OURS: patched} | {f"stock {each}": _sharing_weights(model, each) for each in stock}
+    yield _step_trial("training step", built, twins, ids)
     if indexer_loss:
-        with_loss = _patched(model, recipe, 1.0)
+        with_loss = _patched(model, recipe, indexer_loss_weight=1.0)
         _step(with_loss, optimizer, ids[:, : -(-tokens // 2)])  # compiles, and makes the indexers' optimizer state
-        yield trial("with the indexer loss", {OURS: with_loss})
+        yield _step_trial("with the indexer loss", built, {OURS: with_loss}, ids)
+
+
+def varied_trials(tokens: int, recipe: Recipe) -> Iterator[Trial]:
+    """A step as it is, on short documents, in the dense stage, and with each layer compiled."""
+    yield from trials(tokens, recipe)
+    model, patched, optimizer, _ = built = _built(recipe)
+    ids = _ids(model, tokens)
+    positions = torch.arange(tokens, device=ids.device)[None] % SHORT_DOCUMENT
+    yield _step_trial("in 2K documents", built, {OURS: patched}, ids, position_ids=positions)
+    compiled = _patched(model, recipe)
+    for layer in compiled.model.layers:
+        layer.compile()
+    yield _step_trial("with compiled layers", built, {OURS: compiled}, ids)
+    dense = _patched(model, recipe, indexer_loss_weight=1.0, indexer_stage="dense")
+    _step(dense, optimizer, ids)  # makes the indexers' optimizer state
+    yield _step_trial("the dense stage, with its loss", built, {OURS: dense}, ids)
+
+
+@contextlib.contextmanager
+def _one_rank_of(ranks: int) -> Iterator[Any]:
+    """A group whose other ranks are stood in for by copies of this one's data. Buffers are real; nothing is sent."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def all_gather(outputs: list[Tensor], own: Tensor, group: Any) -> None:
+        for output in outputs:
+            output.copy_(own)
+
+    def reduce_scatter(own: Tensor, parts: list[Tensor], group: Any) -> None:
+        own.zero_()
+        for part in parts:
+            own += part
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        with mock.patch.multiple(dist, all_gather=all_gather, reduce_scatter=reduce_scatter):
+            yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()
+
+
+def share_trials(tokens: int, recipe: Recipe, ranks: int) -> Iterator[Trial]:
+    """A projection for `context_group`: one rank's share of a step on one document, with unsharded weights."""
+    model, _, optimizer, _ = built = _built(recipe)
+    with _one_rank_of(ranks) as group:
+        shared, ids = _patched(model, recipe, context_group=group), _ids(model, tokens)
+        _step(shared, optimizer, ids)  # compiles, and lets the allocator grow
+        yield _step_trial(f"one rank of {ranks}: a projection", built, {OURS: shared}, ids, ranks)
+
+
+@torch.no_grad()
+def _generator(model: Any, ids: Tensor, mask: Tensor) -> Callable[[], Any]:
+    """Each call generates from the same filled cache, so the prompt's time is left out."""
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, :-1]
+    cache = model(ids[:, :-1], mask[:, :-1], positions, use_cache=True, logits_to_keep=1).cache
+    options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+
+    def generate() -> Any:
+        output = model.generate(
+            ids, attention_mask=mask, cache=cache, use_cache=True, max_new_tokens=NEW_TOKENS, **options
+        )
+        cache.crop(-NEW_TOKENS)
+        return output.sequences, torch.stack(output.logits, 1)
+
+    return generate
+
+
+def generation_trials(tokens: int, recipe: Recipe) -> Iterator[Trial]:
+    """Greedy decoding after a prompt of `tokens`. The host sets its pace."""
+    _let_go()
+    model = recipe.build(recipe.vocabulary).eval()
+    twins = {OURS: _patched(model, recipe), "stock sdpa": _sharing_weights(model, "sdpa")}
+
+    @torch.no_grad()
+    def check(name: str, result: tuple[Tensor, Tensor], padding: int) -> None:
+        """The last row's logits are stock eager's on the same text."""
+        text, logits = result[0][-1:, padding:-1], result[1][-1]
+        expected = _sharing_weights(model)(text, logits_to_keep=NEW_TOKENS).logits[0].float()
+        if not (error := ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median()) < recipe.tolerance:
+            raise AssertionError(f"{name} is wrong: logits off by {error:.3g}")
+
+    for step, paddings in (("one row", [0]), ("two rows, one padded", [0, tokens // 8])):
+        ids = torch.cat([_ids(model, tokens) for _ in paddings])
+        mask = torch.stack([torch.arange(tokens, device=ids.device) >= padding for padding in paddings]).long()
+        runs = {name: _generator(twin, ids, mask) for name, twin in twins.items()}
+        read = 2 * _active_parameters(model) * NEW_TOKENS
+        yield Trial(f"{NEW_TOKENS} tokens, {step}", runs, partial(check, padding=paddings[-1]), read, "copy")
 
 
 def rehearse(tokens: int, alone: bool, recipe: Recipe, stock: tuple[str, ...] = (), indexer_loss: bool = False) -> None:
@@ -172,7 +266,7 @@ def rehearse(tokens: int, alone: bool, recipe: Recipe, stock: tuple[str, ...] = 
     ids, twins = _ids(model, tokens), [_patched(model, recipe)]
     _short_calls(twins[0], ids[:, :CHECKED_TOKENS])
     if indexer_loss and not alone:
-        twins.append(_patched(model, recipe, 1.0))
+        twins.append(_patched(model, recipe, indexer_loss_weight=1.0))
     if "flex_attention" in stock and not alone:
         twins.append(_sharing_weights(model, "flex_attention"))
     for parameter in model.parameters():
@@ -181,15 +275,21 @@ def rehearse(tokens: int, alone: bool, recipe: Recipe, stock: tuple[str, ...] = 
         _losses(twin, ids)[0].backward()
 
 
+GLM, LLAMA = Recipe(reduced_glm, GLM_VOCABULARY, fused_loss=True), Recipe(reduced_llama, tolerance=0.1)
+
+
 def _glm(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]:
     stock = ("sdpa", "eager") if thousands <= 8 else ("sdpa",) if thousands <= 16 else ()
-    recipe = Recipe(reduced_glm, GLM_VOCABULARY, fused_loss=True)
-    return 1024 * thousands, partial(trials, recipe=recipe, stock=stock, indexer_loss=thousands in (16, 128))
+    return 1024 * thousands, partial(trials, recipe=GLM, stock=stock, indexer_loss=thousands in (16, 128))
 
 
 CASES = {
     "gpt-oss-8K": (8192, partial(trials, recipe=Recipe(reduced_gpt_oss), stock=("flex_attention", "eager"))),
-    "llama-16K": (16_384, partial(trials, recipe=Recipe(reduced_llama, tolerance=0.1), stock=("sdpa",))),
-    **{f"glm-{thousands}K": _glm(thousands) for thousands in (4, 8, 10, 11, 12, 13, 16, 32, 64, 128)},
+    "llama-16K": (16_384, partial(trials, recipe=LLAMA, stock=("sdpa",))),
+    **{f"glm-{thousands}K": _glm(thousands) for thousands in (4, 8, 10, 11, 12, 13, 16, 32, 64, 128, 256)},
+    "glm-1M-8-ranks": (2**20, partial(share_trials, recipe=GLM, ranks=8)),
+    "glm-16K-bytes": (16_384, partial(varied_trials, recipe=Recipe(reduced_glm))),
     "glm-128K-bytes": (131_072, partial(trials, recipe=Recipe(reduced_glm))),
+    "llama-generate": (4096, partial(generation_trials, recipe=LLAMA)),
+    "glm-generate": (4096, partial(generation_trials, recipe=Recipe(reduced_glm, tolerance=0.1))),
 }
