@@ -70,7 +70,17 @@ def offsets_of(site, lengths, lead=0):
 
 def splits_of(merges):
     """Of sequences 0..B-1, in the last call."""
-    return merges.call_args.args[1].ledger[1:-2, triton_shares.SPLITS.value].tolist()
+    ledger, _, partial_lse = merges.call_args.args[1]
+    return [partial_lse.shape[2]] if ledger is None else ledger[1:-2, triton_shares.SPLITS.value].tolist()
+
+
+@on("triton")
+@pytest.mark.parametrize(("queries", "keys"), [(1, 4500), (70, 1100), (3, (1, 777))], ids=str)
+@pytest.mark.parametrize("mask", [{"causal": True}, {"window": (600, 1)}], ids=str)
+def test_a_lone_sequence_is_split_without_a_ledger(site, merges, queries, keys, mask):
+    inputs = operands(site, queries, keys, 2, 1, sinks=1, dtype=torch.float16)
+    check(site, inputs | {"sink": inputs["sink"].half() + 6}, **mask)
+    assert merges.call_args.args[1].ledger is None and splits_of(merges)[0] > 1
 
 
 @on("triton")

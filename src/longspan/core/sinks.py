@@ -22,6 +22,11 @@ def merged_sink(sink: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return (sink[0].to(dtype) if sink.shape[0] == 1 else sink.to(dtype).logsumexp(0)).contiguous()
 
 
+def sink_for_kernel(sink: Tensor | None) -> Tensor | None:
+    """`merged_sink` for a kernel that converts to float32 itself, which saves a launch."""
+    return sink.contiguous() if sink is not None and sink.shape[0] == 1 else merged_sink(sink, torch.float32)
+
+
 def softmax_share(logits: Tensor, lse: Tensor) -> Tensor:
     """exp(logits - lse), and 0 rather than NaN where both are -inf."""
     return (logits - lse.masked_fill(lse == -torch.inf, 0)).exp_()

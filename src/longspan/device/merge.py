@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longspan.device.launch import ceil_div, launch
+from longspan.device.launch import ceil_div, launch, padded
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.softmax import finish_softmax, shift_for
 
@@ -26,7 +26,7 @@ def merge_row(
     logits = tl.load(partial_lse + places, real, -INFINITY)
     present = real[:, None] & (features[None, :] < VALUE_DIM)
     outputs = tl.load(partial_out + places[:, None] * VALUE_DIM + features[None, :], present, 0.0)
-    sink_logit = -INFINITY if sink is None else tl.load(sink + head)
+    sink_logit = -INFINITY if sink is None else tl.load(sink + head).to(tl.float32)
 
     top = tl.max(logits)
     weights = tl.exp(logits - shift_for(top))
@@ -58,7 +58,7 @@ def merge_splits(
     All are contiguous. `most_splits` is a fixed power of two, so that one compiled kernel serves every count.
     """
     tokens, heads, splits, value_dim = partial_out.shape
-    features = TILE_ELEMENTS // most_splits
+    features = min(TILE_ELEMENTS // most_splits, padded(value_dim))
     launch(
         _merge_kernel, tokens * heads * ceil_div(value_dim, features), out.device,
         out, lse, sink, partial_out, partial_lse, splits, heads, value_dim, most_splits, features,

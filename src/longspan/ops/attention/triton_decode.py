@@ -4,12 +4,11 @@ A tile's rows are (query, head) pairs of one key head, so the heads of a group r
 keys are split among programs, as `triton_shares.py` decides.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longspan.core.sinks import merged_sink
+from longspan.core.sinks import sink_for_kernel
 from longspan.device.launch import ceil_div, padded, target_of
 from longspan.device.maths import INFINITY
 from longspan.device.storage import pair_addresses, span_of, tokens_in_span
@@ -20,7 +19,7 @@ from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_forward import attend_tile, empty_state, finish_rows
 from longspan.ops.attention.triton_shares import (
     PIECES,
-    Shares,
+    Place,
     find_in_ledger,
     ledger_total,
     merge_shares,
@@ -40,28 +39,34 @@ from longspan.ops.attention.triton_tasks import (
 )
 
 
-@triton.jit(do_not_specialize=COUNTS)
+@triton.jit(do_not_specialize=[*COUNTS, "lone_splits"])
 def _decode_kernel(
-    out: tl.tensor, lse: tl.tensor, sink: tl.tensor, shares: Shares,
+    out: tl.tensor, lse: tl.tensor, sink: tl.tensor,
+    ledger: tl.tensor, partial_out: tl.tensor, partial_lse: tl.tensor, lone_splits: tl.tensor,
     operands: Operands, sequences: tl.tensor, query_tokens: tl.tensor, key_tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, scoring: Scoring, left: tl.tensor, right: tl.tensor,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     HEADS: tl.constexpr, POSITIVE_SCALE: tl.constexpr, MASK_ALL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one piece for HEADS heads. Without `shares`, each tile of queries is one piece."""
+    """A program takes one piece for HEADS heads. Without partial results, each tile of queries is one piece."""
     # Neighbouring programs take neighbouring heads of the same keys, which lie together in memory.
     group_tiles = tl.cdiv(group, HEADS)
     head_tiles = heads // group * group_tiles
     head_tile, piece = tl.program_id(0) % head_tiles, tl.program_id(0) // head_tiles
     counts = Counts(sequences, query_tokens, key_tokens, heads, group, left, right)
-    if shares is None:
+    if partial_out is None:
         task, split, splits = locate_task(operands, counts, None, piece, QUERIES), 0, 1
         if task.first >= task.rows.length:
             return
+    elif ledger is None:
+        query_tiles = tl.cdiv(query_tokens, QUERIES)
+        task = locate_task(operands, counts, None, piece % query_tiles, QUERIES)
+        split, splits = piece // query_tiles, lone_splits
+        place = Place(task.rows.sequence, piece, splits, tl.zeros((), tl.int32))
     else:
-        if piece >= ledger_total(shares.ledger, sequences, PIECES):
+        if piece >= ledger_total(ledger, sequences, PIECES):
             return
-        place = find_in_ledger(shares.ledger, sequences, piece, PIECES)
+        place = find_in_ledger(ledger, sequences, piece, PIECES)
         span = span_of(operands.queries, place.sequence, sequences, query_tokens)
         query_tiles = tl.cdiv(span.length, QUERIES)  # these run side by side on a split, and share its keys in L2
         task = Task(piece, span, place.within % query_tiles * QUERIES)
@@ -96,15 +101,17 @@ def _decode_kernel(
                 )  # fmt: skip
 
     # The sink joins here if the result is final, and otherwise in the merge.
-    sink_logit = -INFINITY if sink is None else tl.where(splits == 1, tl.load(sink + head, real, 0.0), -INFINITY)
+    sink_logit = -INFINITY
+    if sink is not None:
+        sink_logit = tl.where(splits == 1, tl.load(sink + head, real, 0.0).to(tl.float32), -INFINITY)
     output, row_lse = finish_rows(state, sink_logit)
-    if shares is None or splits == 1:
+    if partial_out is None or splits == 1:
         store_rows(out, token * heads + head, real, 0, output, VALUE_DIM)
         tl.store(lse + token * heads + head, row_lse, real)
     else:
         places = partial_place(place, rows, head, heads) + split
-        store_rows(shares.partial_out, places, real, 0, output, VALUE_DIM)
-        tl.store(shares.partial_lse + places, row_lse, real)
+        store_rows(partial_out, places, real, 0, output, VALUE_DIM)
+        tl.store(partial_lse + places, row_lse, real)
 
 
 def _tile_for(problem: Problem, group: int) -> configs.Decoding:
@@ -131,10 +138,15 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
 
     # Split only until the GPU is full. The partial results then have a bounded size, whatever the lengths are.
     wanted = config.programs_per_processor * target_of(out.device).processors // head_tiles
-    shares, sink = share_out(problem, wanted, tiles.queries), merged_sink(problem.sink, torch.float32)
-    pieces = query_work(problem, tiles.queries)[0] + (0 if shares is None else wanted)
+    shares, sink = share_out(problem, wanted, tiles.queries), sink_for_kernel(problem.sink)
+    pieces, lone_splits = query_work(problem, tiles.queries)[0], 1
+    if shares is not None and shares.ledger is None:
+        lone_splits = shares.partial_lse.shape[2]
+        pieces *= lone_splits
+    elif shares is not None:
+        pieces += wanted
     launch_on(
-        _decode_kernel, pieces * head_tiles, problem, tiles, out, lse, sink, shares,
+        _decode_kernel, pieces * head_tiles, problem, tiles, out, lse, sink, *shares or (None,) * 3, lone_splits,
         HEADS=tile_heads, POSITIVE_SCALE=problem.scale > 0, MASK_ALL=config.mask_all,
     )  # fmt: skip
     if shares is not None:

@@ -5,6 +5,7 @@ its work, so all pieces take about as long. A sequence with one split writes its
 partial results, which a last launch merges.
 
 The *ledger* has a row for each sequence, -1 and B included (see `device/storage.py`), and a last row of totals.
+A *lone* sequence, with neither offsets nor spans, needs none: the host knows its lengths, and applies the same rule.
 """
 
 from typing import NamedTuple
@@ -15,12 +16,13 @@ import triton.language as tl
 from torch import Tensor
 
 from longspan.device.launch import ceil_div, launch, target_of
-from longspan.device.merge import TILE_ELEMENTS, merge_row
+from longspan.device.merge import TILE_ELEMENTS, merge_row, merge_splits
 from longspan.device.storage import Packing, packing_of, span_of, within_offsets
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_tasks import COUNTS
 
 MOST_SPLITS = 128
+FEW_SPLITS = 16  # up to this many are merged by a smaller tile
 LEAST_SHARE = 256  # keys; merging a shorter share would cost more time than splitting saves
 BLOCK = 1024  # sequences per step
 MERGERS_PER_PROCESSOR = 8
@@ -34,7 +36,7 @@ COLUMNS = tl.constexpr(4)
 
 
 class Shares(NamedTuple):
-    ledger: tl.tensor  # int32 [B + 3, COLUMNS]
+    ledger: tl.tensor  # int32 [B + 3, COLUMNS]; None for a lone sequence
     partial_out: tl.tensor  # float32, in the order: query, head, split, feature
     partial_lse: tl.tensor
 
@@ -137,8 +139,14 @@ def share_out(problem: Problem, wanted: int, tile_queries: int) -> Shares | None
     """Aims for `wanted` pieces in all. None if the shapes alone show that no sequence would be split."""
     q, k, (tokens, heads, _) = problem.q, problem.k, problem.q.shape
     most_splits = min(wanted, min(k.shape[-3], tokens + problem.left) // LEAST_SHARE, MOST_SPLITS)
+    lone = problem.query_offsets is None and problem.key_bounds is None
+    if lone:
+        most_splits = min(most_splits, wanted // ceil_div(tokens, tile_queries))
     if most_splits < 2:
         return None
+    if lone:
+        partial_lse = q.new_empty(tokens, heads, most_splits, dtype=torch.float32)
+        return Shares(None, partial_lse.new_empty(tokens, heads, most_splits, problem.v.shape[-1]), partial_lse)
     ledger = q.new_empty((problem.sequences + 3, COLUMNS.value), dtype=torch.int32)
     launch(
         _ledger_kernel, 1, q.device, ledger, wanted, tile_queries,
@@ -151,6 +159,10 @@ def share_out(problem: Problem, wanted: int, tile_queries: int) -> Shares | None
 
 
 def merge_shares(problem: Problem, shares: Shares, out: Tensor, lse: Tensor, sink: Tensor | None) -> None:
+    if shares.ledger is None:
+        most_splits = FEW_SPLITS if shares.partial_lse.shape[2] <= FEW_SPLITS else MOST_SPLITS
+        merge_splits(out, lse, sink, shares.partial_out, shares.partial_lse, most_splits)
+        return
     (tokens, heads, value_dim), features = out.shape, TILE_ELEMENTS // MOST_SPLITS
     most = MERGERS_PER_PROCESSOR * target_of(out.device).processors
     launch(

@@ -3,12 +3,11 @@
 With too few queries to fill the GPU, programs take a share of the ids each and a second kernel merges them.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longspan.core.sinks import merged_sink
+from longspan.core.sinks import sink_for_kernel
 from longspan.device.launch import ceil_div, target_of
 from longspan.device.maths import INFINITY, LOG2_E, dot
 from longspan.device.merge import merge_splits
@@ -92,7 +91,8 @@ def _forward_kernel(
         weights, rescale, running_max, running_sum = advance_softmax(logits, LOG2_E, running_max, running_sum)
         output = dot(weights.to(values.dtype), values, output * rescale[:, None])
 
-    sink_logit = -INFINITY if sink is None else tl.load(sink + row.group * group_heads + heads, real, 0.0)
+    own_heads = row.group * group_heads + heads
+    sink_logit = -INFINITY if sink is None else tl.load(sink + own_heads, real, 0.0).to(tl.float32)
     normaliser, row_lse = finish_softmax(running_max, running_sum, sink_logit)
     places = (number.to(tl.int64) * group_heads + heads) * splits + split
     store_rows(out, places, real, 0, output * normaliser[:, None], VALUE_DIM)
@@ -125,7 +125,7 @@ def _launch_splits(
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     tiles, splits = tiles_and_splits(problem)
-    sink = merged_sink(problem.sink, torch.float32)
+    sink = sink_for_kernel(problem.sink)
     if splits == 1:
         _launch_splits(problem, tiles, out, lse, sink, 1)
         return
