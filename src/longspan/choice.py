@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from longspan.core import replay
 from longspan.core.kernels import Choice
 from longspan.core.operator import Asked, asking
 from longspan.core.torch_private import outside_graphs
@@ -41,7 +42,8 @@ def which_kernel(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         raise TypeError(f"operator must be one of longspan's {names}, got {operator!r}")
     before = asking.set(True)
     try:
-        operator(*args, **kwargs)
+        with replay.suspended():
+            operator(*args, **kwargs)
     except Asked as asked:
         problem, forward, backward = asked.problem, asked.forward, asked.backward
     finally:

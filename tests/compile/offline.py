@@ -48,8 +48,8 @@ def mixes_levels(argument):
     return len({isinstance(field, tuple) for field in argument}) > 1 or any(map(mixes_levels, argument))
 
 
-def pretend(architecture):
-    """From here on, CPU tensors go to kernels, which compile and do not run. Returns the growing list."""
+def stand_in_driver(architecture):
+    """From here on, Triton sees that GPU, and CPU tensors go to kernels."""
     driver = SimpleNamespace(
         get_current_target=lambda: TARGETS[architecture][0],
         get_current_device=lambda: 0,
@@ -59,6 +59,11 @@ def pretend(architecture):
     )
     triton.runtime.driver.set_active(driver)
     obstacles._kernel_obstacle = lambda *_: None
+
+
+def pretend(architecture):
+    """From here on, CPU tensors go to kernels, which compile and do not run. Returns the growing list."""
+    stand_in_driver(architecture)
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(self, *args, **options):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from longspan.core import tape
+
 Reason = Callable[[Any], str | None]  # looks at a problem, and says why not; None if nothing speaks against it
 
 
@@ -43,7 +45,10 @@ class Table:
 
     def choose(self, problem: Any) -> Kernel:
         kernel, passed_over = self._search(problem)
-        if kernel is REFERENCE and passed_over:
+        if kernel is not REFERENCE:
+            return kernel
+        tape.spoil()  # a reference reads values, and torch's global settings
+        if passed_over:
             _warn_once(f"longspan.{self.operator} falls back to its slow reference: {[*passed_over.values()][-1]}")
         return kernel
 

@@ -14,8 +14,8 @@ from torch.autograd import forward_ad
 
 from longspan.core import torch_private
 from longspan.core.kernels import Table
+from longspan.core.replay import OPTION_TYPES, PLAIN_TENSORS, replayed
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _POSITIONAL = inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 asking = contextvars.ContextVar("asking", default=False)  # whether `which_kernel` wants a call's problem, not its work
@@ -36,8 +36,8 @@ class Op:
     ) -> None:
         if signature is not None:
             run.__signature__ = signature  # type: ignore[attr-defined]
-        self.name, self.run = name, run
-        self.op = torch.library.custom_op(f"longspan::{name}", run, mutates_args=())
+        self.name, self.run = name, replayed(run)
+        self.op = torch.library.custom_op(f"longspan::{name}", self.run, mutates_args=())
         self.op.register_fake(fake)
         self.with_autograd: Callable[..., Any] | None = None
 
@@ -65,7 +65,7 @@ class Op:
     def _route(self, args: tuple[Any, ...], dual: bool) -> Any:
         if torch.compiler.is_compiling():
             return self.op
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        tensors = [arg for arg in args if type(arg) not in OPTION_TYPES and isinstance(arg, Tensor)]
         if _needs_dispatcher(tensors) if torch_private.CAN_BYPASS_DISPATCHER else not dual:
             return self.op
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
@@ -77,13 +77,18 @@ def _needs_dispatcher(tensors: list[Tensor]) -> bool:
     if torch_private.is_recording():  # a tracer would not see a kernel, and would keep the reference's temporaries
         return True
     for x in tensors:  # a kernel reads memory, which holds the values of plain tensors only
-        if type(x) not in _PLAIN or x.is_meta or x.is_neg() or torch_private.is_zero_without_memory(x):
+        if type(x) not in PLAIN_TENSORS or not torch_private.holds_its_values(x):
             return True
     return False
 
 
 def _has_tangent(values: Iterable[Any]) -> bool:
     return any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values)
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """`tensor.detach()`, skipped where it would change nothing."""
+    return tensor.detach() if tensor.requires_grad or torch_private.may_have_tangents() else tensor
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:

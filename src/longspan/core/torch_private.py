@@ -35,6 +35,11 @@ def is_recording() -> bool:
     return _mode_count() > 0 and any(mode.is_infra_mode() or isinstance(mode, _CHECKPOINT_MODES) for mode in _modes())
 
 
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether a kernel that reads a plain tensor's memory finds its values there."""
+    return not (tensor.is_meta or tensor.is_neg() or is_zero_without_memory(tensor))
+
+
 def may_have_tangents() -> bool:
     """False outside forward-mode differentiation, where no tensor needs to be looked at."""
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from longspan.core import tape
 from longspan.core.backends import interpreting
 from longspan.device.obstacles import architecture_of
 from longspan.device.ptxas import Guarded
@@ -73,6 +74,7 @@ def _bound(variants: _Variants, args: tuple[Any, ...], options: dict[str, Any]) 
 def _launch_through_triton(
     kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
+    tape.spoil()
     if type(kernel) is triton.JITFunction:  # not the interpreter's, nor Gluon's, whose tiles have one swizzle
         kernel.__class__ = Guarded
     with torch.accelerator.device_index(device.index):
@@ -88,6 +90,11 @@ def _launch_through_triton(
 
 def start(compiled: Any, programs: int, device: torch.device, values: Iterable[Any]) -> None:
     """Launch a variant that has run before. `values` has one for each parameter, constants too."""
+    tape.note_launch(_start, (compiled, programs, device), values)
+    _start(compiled, programs, device, values)
+
+
+def _start(compiled: Any, programs: int, device: torch.device, values: Iterable[Any]) -> None:
     with torch.accelerator.device_index(device.index):
         if not hasattr(_this_thread, "has_context"):
             _bind_context(device)

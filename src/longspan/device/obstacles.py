@@ -35,9 +35,11 @@ def _kernel_obstacle(device: torch.device, dtype: torch.dtype, oldest_triton: tu
     return None
 
 
-def triton_obstacle(tensor: torch.Tensor, oldest_triton: tuple[int, int] = (3, 6)) -> str | None:
-    """Why no Triton kernel can take `tensor`, or None if one can."""
-    return _kernel_obstacle(tensor.device, tensor.dtype, oldest_triton)
+def triton_obstacle(
+    tensor: torch.Tensor, oldest_triton: tuple[int, int] = (3, 6), dtype: torch.dtype | None = None
+) -> str | None:
+    """Why no Triton kernel can take `tensor`, or one like it of `dtype`. None if one can."""
+    return _kernel_obstacle(tensor.device, dtype or tensor.dtype, oldest_triton)
 
 
 @functools.cache

@@ -14,17 +14,21 @@ from longspan.core.checks import (
     checked_float,
 )
 from longspan.core.hints import TensorOrPair
-from longspan.core.offsets import check_offsets, ordered_bounds
+from longspan.core.offsets import check_offsets
+from longspan.core.replay import replayed
 from longspan.core.sinks import checked_sink
 from longspan.ops.attention import library
 from longspan.ops.attention.plan import RangePlan, plan_ranges
 from longspan.ops.attention.problem import Problem
+from longspan.ops.offsets.api import ordered_pair
 
 __all__ = ["RangePlan", "attention", "plan_ranges", "range_attention"]
 
 _NO_PLAN = (None, None, None, None)
+_NO_BOUNDS = (None, 0, "")
 
 
+@replayed
 def attention(
     q: Tensor,
     k: Tensor,
@@ -71,7 +75,7 @@ def attention(
         return_lse, query_chunk_size, deterministic, backend
     )
     left, right = _reach(causal, window)
-    query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans)
+    query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans, backend)
     problem = Problem(
         q, k, v, sink, query_offsets, key_bounds, *_NO_PLAN,
         scale, softcap, left, right, query_chunk_size, deterministic, backend,
@@ -80,6 +84,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+@replayed
 def range_attention(
     q: Tensor,
     k: Tensor,
@@ -182,15 +187,29 @@ def _reach(causal: bool, window: tuple[int, int] | None) -> tuple[int, int]:
 
 
 def _sequences(
-    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, key_spans: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
+    q: Tensor, k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, key_spans: Tensor | None,
+    backend: str | None,
+) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
     """The queries' offsets, and the keys' offsets or spans, made safe to index with."""
-    sequences, query_offsets = 1, None
+    device = q.device
     if cu_seqlens_q is not None:
-        check_offsets("cu_seqlens_q", cu_seqlens_q, q.device)
-        sequences = cu_seqlens_q.shape[0] - 1
-        query_offsets = ordered_bounds(cu_seqlens_q, q.shape[0], "cu_seqlens_q", q.device)
+        check_offsets("cu_seqlens_q", cu_seqlens_q, device)
+    keys = _key_bounds(k, cu_seqlens_q, cu_seqlens_k, key_spans)
+    if cu_seqlens_q is None:
+        return None, None if key_spans is None else ordered_pair(*keys, *_NO_BOUNDS, device, backend)[0]
+    queries = cu_seqlens_q, q.shape[0], "cu_seqlens_q"
+    if k.dim() == 3 and cu_seqlens_k is None and k.shape[0] == q.shape[0]:
+        (shared,) = ordered_pair(*queries, *_NO_BOUNDS, device, backend)
+        return shared, shared
+    ordered = ordered_pair(*queries, *keys, device, backend)
+    return ordered[0], None if keys[0] is None else ordered[1]
 
+
+def _key_bounds(
+    k: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, key_spans: Tensor | None
+) -> tuple[Tensor | None, int, str]:
+    """The argument that bounds the keys, the tokens that it counts among, and its name."""
+    sequences, tokens = 1 if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1, k.shape[-3]
     if k.dim() == 4:
         if cu_seqlens_k is not None:
             raise ValueError("cu_seqlens_k is for packed keys; a padded k [B, T, Hkv, D] takes key_spans")
@@ -198,18 +217,15 @@ def _sequences(
             raise ValueError(
                 f"k must hold one cache for each of cu_seqlens_q's {sequences} sequences, got {k.shape[0]}"
             )
-        if key_spans is None:
-            return query_offsets, None
-        check_tensor("key_spans", key_spans, (sequences, 2), INDICES, q.device, or_cpu=True)
-        return query_offsets, ordered_bounds(key_spans, k.shape[1], "key_spans", q.device)
+        if key_spans is not None:
+            check_tensor("key_spans", key_spans, (sequences, 2), INDICES, k.device, or_cpu=True)
+        return key_spans, tokens, "key_spans"
 
     if key_spans is not None:
         raise ValueError(f"key_spans needs a padded k [B, T, Hkv, D], got shape {list(k.shape)}")
     if cu_seqlens_k is None:
-        if cu_seqlens_q is None or k.shape[0] == q.shape[0]:
-            return query_offsets, query_offsets
-        return query_offsets, ordered_bounds(cu_seqlens_q, k.shape[0], "cu_seqlens_q", q.device)
+        return cu_seqlens_q, tokens, "cu_seqlens_q"
     if cu_seqlens_q is None:
         raise ValueError("cu_seqlens_k needs cu_seqlens_q, got None")
-    check_tensor("cu_seqlens_k", cu_seqlens_k, (sequences + 1,), INDICES, q.device, or_cpu=True)
-    return query_offsets, ordered_bounds(cu_seqlens_k, k.shape[0], "cu_seqlens_k", q.device)
+    check_tensor("cu_seqlens_k", cu_seqlens_k, (sequences + 1,), INDICES, k.device, or_cpu=True)
+    return cu_seqlens_k, tokens, "cu_seqlens_k"

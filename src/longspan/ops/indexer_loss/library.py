@@ -1,6 +1,5 @@
 """The indexer loss's kernels, and the op that runs them."""
 
-import torch
 from torch import Tensor
 
 from longspan.core.backends import MAX_TOKENS, limit_obstacle
@@ -8,6 +7,7 @@ from longspan.core.kernels import Kernel, Table, is_deterministic
 from longspan.core.offsets import upload
 from longspan.core.operator import Backward, Operator
 from longspan.device.obstacles import triton_obstacle
+from longspan.ops.indexer_loss import reference
 from longspan.ops.indexer_loss.problem import Problem, Results
 
 TRAINED = ("index_q", "index_k", "weights")
@@ -38,30 +38,32 @@ KERNELS = Table(
 
 
 def _prepared(problem: Problem) -> Problem:
-    """With ranges as contiguous int32 within 0..Sk on the tensors' device, and `lse` in the compute dtype."""
+    """With ranges contiguous and on the tensors' device, and `lse` in the compute dtype."""
     if problem.starts is not None and problem.ends is not None:
-        starts, ends = (
-            upload(bound, problem.device).clamp(0, len(problem.kv)).to(torch.int32).contiguous()
-            for bound in (problem.starts, problem.ends)
-        )
+        starts, ends = (upload(bound, problem.device).contiguous() for bound in (problem.starts, problem.ends))
         problem = problem._replace(starts=starts, ends=ends)
     return problem if problem.lse is None else problem._replace(lse=problem.lse.to(problem.dtype).contiguous())
 
 
-def _outputs(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    tokens, heads, _ = problem.q.shape
-
-    def zeros(*shape: int) -> Tensor:
-        return problem.q.new_zeros(shape, dtype=problem.dtype)
-
-    target = zeros(0) if problem.indices is None else zeros(tokens, problem.indices.shape[2])
-    own_lse = zeros(tokens, heads) if problem.lse is None else zeros(0)
-    return zeros(tokens), zeros(tokens), zeros(tokens), target, own_lse
+def _outputs(problem: Problem, zeroed: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Kernels write all but the target's padding."""
+    q, dtype, (tokens, heads, _) = problem.q, problem.dtype, problem.q.shape
+    new = q.new_zeros if zeroed else q.new_empty
+    loss, score_lse, mass = (new(tokens, dtype=dtype) for _ in range(3))
+    indices = problem.indices
+    target = new(0, dtype=dtype) if indices is None else q.new_zeros(tokens, indices.shape[2], dtype=dtype)
+    return (
+        loss,
+        score_lse,
+        mass,
+        target,
+        new(tokens, heads, dtype=dtype) if problem.lse is None else new(0, dtype=dtype),
+    )
 
 
 def _forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     kernel = KERNELS.module_for(problem)
-    results = _outputs(problem)
+    results = _outputs(problem, zeroed=problem.empty or kernel is reference)
     if not problem.empty:
         kernel.forward(_prepared(problem), Results(*results))
     return results

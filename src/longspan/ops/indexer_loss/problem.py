@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from longspan.core import tape
 from longspan.core.precision import compute_dtype
 from longspan.core.torch_private import group_named
 
@@ -41,6 +42,7 @@ class Problem(NamedTuple):
 
     def sum_over_ranks(self, target: Tensor) -> None:
         if self.head_group is not None:
+            tape.spoil()
             dist.all_reduce(target, group=group_named(self.head_group))
 
 

@@ -5,11 +5,15 @@ So one pass over the keys suffices. It keeps four *statistics*: the scores' maxi
 the *mass* `T`, and the sum of the *cross terms* `t * (log t - score)`.
 """
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from longspan.device.launch import ceil_div, launch, padded
+from longspan.device.maths import INFINITY
+from longspan.device.softmax import shift_for
 from longspan.ops.indexer_loss.problem import Results
 
 # Gradients of at most 1 are multiplied by this before they are rounded, or float16 would lose the small ones.
@@ -17,6 +21,15 @@ LIFT = tl.constexpr(2.0**14)
 
 STATISTICS = tl.constexpr(4)
 MAXIMUM, SUM, MASS, CROSS = map(tl.constexpr, range(4))  # their order in memory
+ROWS = 128  # that a program finishes
+
+
+class RowResults(NamedTuple):
+    """The first three of `Results`."""
+
+    loss: tl.tensor
+    score_lse: tl.tensor
+    mass: tl.tensor
 
 
 @triton.jit
@@ -30,16 +43,43 @@ def score_gradient(softmax: tl.tensor, target: tl.tensor, mass: tl.tensor, visib
     return tl.where(visible, (softmax - target / mass) * LIFT, 0.0)
 
 
-def new_statistics(like: Tensor, parts: int) -> Tensor:
-    """[S, parts, STATISTICS], as they stand before any key. Each part of a row's keys has its own."""
-    statistics = like.new_zeros((len(like), parts, STATISTICS.value), dtype=torch.float32)
-    statistics[..., MAXIMUM.value] = -torch.inf
-    return statistics
+@triton.jit
+def store_loss(
+    results: RowResults, row: tl.tensor, present: tl.tensor,
+    top: tl.tensor, total: tl.tensor, mass: tl.tensor, cross: tl.tensor,
+) -> None:  # fmt: skip
+    """From the statistics of all the row's keys."""
+    score_lse = top + tl.log(total)
+    tl.store(results.loss + row, tl.where(mass == 0, 0.0, cross / mass - tl.log(mass) + score_lse), present)
+    tl.store(results.score_lse + row, score_lse, present)
+    tl.store(results.mass + row, mass, present)
+
+
+@triton.jit
+def load_maximum_and_sum(statistics: tl.tensor, present: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Statistics begin as zeros, so the maximum is -inf until a key has added to the sum."""
+    total = tl.load(statistics + SUM, present, 0.0)
+    return tl.where(total == 0, -INFINITY, tl.load(statistics + MAXIMUM, present, 0.0)), total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _finish_kernel(
+    results: RowResults, statistics: tl.tensor, rows: tl.tensor,
+    PARTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, part = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    own, present = statistics + (row[:, None] * PARTS + part) * STATISTICS, (row[:, None] < rows) & (part < PARTS)
+    maxima, sums = load_maximum_and_sum(own, present)
+    top = tl.max(maxima, 1)
+    total = tl.sum(sums * tl.exp(maxima - shift_for(top)[:, None]), 1)
+    mass, cross = tl.sum(tl.load(own + MASS, present, 0.0), 1), tl.sum(tl.load(own + CROSS, present, 0.0), 1)
+    store_loss(results, row, row < rows, top, total, mass, cross)
 
 
 def finish_loss(statistics: Tensor, results: Results) -> None:
-    """Merge each row's parts, and fill in `loss`, `score_lse` and `mass`."""
-    maxima, sums, masses, crosses = statistics.unbind(2)
-    score_lse = torch.logsumexp(sums.log().add_(maxima), 1, out=results.score_lse)
-    mass = torch.sum(masses, 1, out=results.mass)
-    torch.add(crosses.sum(1).div_(mass).sub_(mass.log()), score_lse, out=results.loss).masked_fill_(mass == 0, 0)
+    """Merge `statistics` [S, parts, STATISTICS], in which each part of a row's keys has its own."""
+    rows, parts, _ = statistics.shape
+    launch(
+        _finish_kernel, ceil_div(rows, ROWS), statistics.device,
+        RowResults(*results[:3]), statistics, rows, parts, padded(parts, 1), ROWS,
+    )  # fmt: skip

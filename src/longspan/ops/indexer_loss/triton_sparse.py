@@ -14,17 +14,7 @@ from longspan.device.tiles import Rows, gather_rows, load_tile, row_addresses, s
 from longspan.device.visits import cut_at, load_ids, used_slots
 from longspan.ops.indexer_loss import configs
 from longspan.ops.indexer_loss.problem import Gradients, Problem, Results
-from longspan.ops.indexer_loss.triton_divergence import (
-    CROSS,
-    LIFT,
-    MASS,
-    MAXIMUM,
-    STATISTICS,
-    SUM,
-    cross_terms,
-    finish_loss,
-    score_gradient,
-)
+from longspan.ops.indexer_loss.triton_divergence import LIFT, RowResults, cross_terms, score_gradient, store_loss
 from longspan.ops.indexer_loss.triton_target import fill_target, with_lse
 from longspan.ops.indexer_loss.triton_tasks import COUNTS, Indexer, id_rows, indexer_of, row_ids
 
@@ -76,10 +66,10 @@ def _streamed_scores(
 @triton.jit(do_not_specialize=COUNTS)
 def _sparse_score_kernel(
     indexer: Indexer, scale: tl.tensor, indices: Rows, slots: tl.tensor, keys: tl.tensor,
-    targets: tl.tensor, statistics: tl.tensor,
+    targets: tl.tensor, results: RowResults,
     HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, HEAD_TILE: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One row's statistics. They are kept for each of a tile's KEYS places, so the loop sums nothing across warps."""
+    """One row's loss. Statistics are kept for each of a tile's KEYS places, so the loop sums nothing across warps."""
     row = tl.program_id(0).to(tl.int64)
     listed = row_ids(indices, row, slots, keys)
     end, _used = used_slots(listed, 0)
@@ -103,11 +93,9 @@ def _sparse_score_kernel(
         masses += target
         crosses += cross_terms(target, scores)
 
-    own, top = statistics + row * STATISTICS, tl.max(maxima)
-    tl.store(own + MAXIMUM, top)
-    tl.store(own + SUM, tl.sum(sums * tl.exp(maxima - shift_for(top))))
-    tl.store(own + MASS, tl.sum(masses))
-    tl.store(own + CROSS, tl.sum(crosses))
+    top = tl.max(maxima)
+    total = tl.sum(sums * tl.exp(maxima - shift_for(top)))
+    store_loss(results, row, None, top, total, tl.sum(masses), tl.sum(crosses))
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -175,9 +163,7 @@ def _launch_on(kernel: triton.JITFunction, problem: Problem, *own: object) -> No
 
 def forward(problem: Problem, results: Results) -> None:
     fill_target(with_lse(problem, results.lse), results.target)
-    statistics = results.loss.new_empty((len(problem.q), 1, STATISTICS.value))
-    _launch_on(_sparse_score_kernel, problem, results.target, statistics)
-    finish_loss(statistics, results)
+    _launch_on(_sparse_score_kernel, problem, results.target, RowResults(*results[:3]))
 
 
 def _key_gradient_bounds(problem: Problem, upstream: Tensor) -> Tensor:

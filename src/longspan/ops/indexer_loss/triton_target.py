@@ -4,8 +4,6 @@ Keys lie along a tile's rows and (query, head) pairs along its columns, so the s
 within a warp and needs no second accumulator. A sparse tile has one query; a dense one has several.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -26,15 +24,16 @@ from longspan.ops.indexer_loss.triton_tasks import COUNTS, Ranges, id_rows, pane
 MASK_ELEMENTS = 2**24  # `_clear_outside` takes this many at a time, which bounds the memory of its masks
 
 
-@triton.jit(do_not_specialize=[*COUNTS, "splits"])
+@triton.jit(do_not_specialize=[*COUNTS, "splits", "earlier_stride"])
 def _target_kernel(
     q: Strided, kv: Strided, scale: tl.tensor, indices: Rows, slots: tl.tensor, ranges: Ranges,
     rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor, splits: tl.tensor,
-    lse: tl.tensor, target: tl.tensor, target_stride: tl.tensor,
+    lse: tl.tensor, earlier: tl.tensor, earlier_stride: tl.tensor, target: tl.tensor, target_stride: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, QUERIES: tl.constexpr, HEAD_TILE: tl.constexpr, KEYS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `target`, given attention's `lse`. If `target` is None, it adds these keys' share to `lse` instead.
+    """Writes `target`, given attention's `lse`. If `target` is None, it writes `lse` instead: that of these keys and
+    of `earlier`, which is None, the sinks, or the `lse` of earlier bands.
 
     The sparse stage passes `indices`, and the dense stage `ranges`. The other is None.
     """
@@ -90,13 +89,15 @@ def _target_kernel(
                 tl.store(places, sums, stored)
 
         if target is None:
-            own = lse + row * HEADS + head
-            tl.store(own, finish_softmax(running_max, running_sum, tl.load(own, live, 0.0))[1], live)
+            others = -INFINITY if earlier is None else tl.load(earlier + row * earlier_stride + head, live, 0.0)
+            tl.store(lse + row * HEADS + head, finish_softmax(running_max, running_sum, others)[1], live)
         elif HEADS > HEAD_TILE:
             tl.debug_barrier()  # the next heads add to sums that other threads stored
 
 
-def _launch_target(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -> None:
+def _launch_target(
+    problem: Problem, lse: Tensor, earlier: Tensor | None, target: Tensor | None, first_key: int
+) -> None:
     q, kv, indices = problem.q, problem.kv, problem.indices
     rows, heads, dim = q.shape
     config = configs.target_config_for(target_of(q.device).architecture, q.element_size())
@@ -113,29 +114,30 @@ def _launch_target(problem: Problem, lse: Tensor, target: Tensor | None, first_k
     launch(
         _target_kernel, ceil_div(rows, queries) * splits, q.device,
         strided(q), strided(kv), problem.scale, *own_keys, rows, first_key, len(kv), splits,
-        lse, target, 0 if target is None else target.stride(0),
+        lse, earlier, heads if earlier is lse else 0, target, 0 if target is None else target.stride(0),
         heads, dim, queries, head_tile, keys, min(tiles.step, padded(dim)), **tiles.options,
     )  # fmt: skip
 
 
-def _launch_by_bands(problem: Problem, lse: Tensor, target: Tensor | None, first_key: int) -> None:
+def _launch_by_bands(problem: Problem, lse: Tensor, sink: Tensor | None, target: Tensor | None, first_key: int) -> None:
     """The sparse stage takes a launch for each band of slots, so that its keys stay in L2 (see `device/cache.py`)."""
-    if problem.indices is None:
-        _launch_target(problem, lse, target, first_key)
+    indices = problem.indices
+    if indices is None or (width := band_width(indices.shape[2], problem.kv)) == indices.shape[2]:
+        _launch_target(problem, lse, sink, target, first_key)
         return
-    slots = problem.indices.shape[2]
-    width = band_width(slots, problem.kv)
-    for band in (slice(first, first + width) for first in range(0, slots, width)):
-        part = problem._replace(indices=problem.indices[..., band])
-        _launch_target(part, lse, None if target is None else target[:, band], first_key)
+    for first in range(0, indices.shape[2], width):
+        part = problem._replace(indices=indices[..., first : first + width])
+        if target is None:
+            _launch_target(part, lse, lse if first else sink, None, first_key)
+        else:
+            _launch_target(part, lse, None, target[:, first : first + width], first_key)
 
 
 def with_lse(problem: Problem, room: Tensor) -> Problem:
     """If the caller gave no `lse`, compute it into `room`."""
     if problem.lse is not None:
         return problem
-    sink = merged_sink(problem.sink, problem.dtype)
-    _launch_by_bands(problem, room.fill_(-math.inf) if sink is None else room.copy_(sink), None, 0)
+    _launch_by_bands(problem, room, merged_sink(problem.sink, problem.dtype), None, 0)
     return problem._replace(lse=room)
 
 
@@ -150,7 +152,7 @@ def _clear_outside(target: Tensor, starts: Tensor, ends: Tensor, first_key: int)
 def fill_target(problem: Problem, target: Tensor, first_key: int = 0) -> None:
     """Sum over heads and ranks. Only the slots of a row's own keys are meaningful afterwards."""
     assert problem.lse is not None
-    _launch_by_bands(problem, problem.lse, target, first_key)
+    _launch_by_bands(problem, problem.lse, None, target, first_key)
     if problem.head_group is not None and problem.starts is not None and problem.ends is not None:
         _clear_outside(target, problem.starts, problem.ends, first_key)  # NCCL can be set to abort on a NaN
     problem.sum_over_ranks(target)

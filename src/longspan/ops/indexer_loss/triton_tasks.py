@@ -28,7 +28,7 @@ class Indexer(NamedTuple):
 
 
 class Ranges(NamedTuple):
-    """Each row's keys in the dense stage. Both are contiguous, and count from the first key of the whole call."""
+    """Each row's keys in the dense stage. Both are contiguous, not yet clamped, and count from the call's first key."""
 
     starts: tl.tensor
     ends: tl.tensor
@@ -51,6 +51,12 @@ def row_ids(indices: Rows, row: tl.tensor, slots: tl.tensor, keys: tl.tensor) ->
 
 
 @triton.jit
+def _slot_of(key: tl.tensor, first_key: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """Any integer, clamped to the panel's ends."""
+    return tl.minimum(tl.maximum(key, first_key) - first_key, keys).to(tl.int32)
+
+
+@triton.jit
 def panel_ranges(
     ranges: Ranges, row: tl.tensor, rows: tl.tensor, first_key: tl.tensor, keys: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -58,6 +64,6 @@ def panel_ranges(
 
     A row without any gets `keys..0`, so it affects neither the least `low` nor the greatest `high` of a tile of rows.
     """
-    low = tl.maximum(tl.load(ranges.starts + row, row < rows, 0) - first_key, 0)
-    high = tl.minimum(tl.load(ranges.ends + row, row < rows, 0) - first_key, keys)
+    low = _slot_of(tl.load(ranges.starts + row, row < rows, 0), first_key, keys)
+    high = _slot_of(tl.load(ranges.ends + row, row < rows, 0), first_key, keys)
     return tl.where(low < high, low, keys), tl.where(low < high, high, 0)

@@ -5,9 +5,12 @@ from torch import Tensor
 
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, check_flag, check_tensor
+from longspan.core.operator import detached
+from longspan.core.replay import replayed
 from longspan.ops.quantize import library
 
 
+@replayed
 def quantize_fp8(x: Tensor, *, rotate: bool = True, backend: str | None = None) -> tuple[Tensor, Tensor]:
     """Quantise indexer queries or keys as DeepSeek-V3.2 serves them. Nothing is differentiable.
 
@@ -27,5 +30,4 @@ def quantize_fp8(x: Tensor, *, rotate: bool = True, backend: str | None = None) 
     check_backend(backend)
     if x.shape[-1] == 0:
         raise ValueError(f"x must have a positive last size, got shape {list(x.shape)}")
-    values, scales = library.quantize_fp8(library.Problem((x[:, None] if keys else x).detach(), rotate, backend))
-    return (values[:, 0], scales[:, 0]) if keys else (values, scales)
+    return library.quantize_fp8(library.Problem(detached(x), rotate, backend))

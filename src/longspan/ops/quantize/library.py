@@ -12,7 +12,7 @@ from longspan.device.obstacles import triton_obstacle
 
 
 class Problem(NamedTuple):
-    x: Tensor  # [tokens, heads, dim]
+    x: Tensor  # [tokens, dim] or [tokens, heads, dim]
     rotate: bool
     backend: str | None
 
@@ -23,7 +23,7 @@ class Problem(NamedTuple):
 
 def _portable_limits(problem: Problem) -> str | None:
     x = problem.x
-    in_fp8 = triton_obstacle(x) or triton_obstacle(x.new_empty(0, dtype=torch.float8_e4m3fn))
+    in_fp8 = triton_obstacle(x) or triton_obstacle(x, dtype=torch.float8_e4m3fn)
     return in_fp8 or limit_obstacle(("a dim", x.shape[-1], 256))
 
 
@@ -32,7 +32,7 @@ FORWARD = Table("quantize_fp8", __package__, Kernel("triton_kernel", "triton", (
 
 def _outputs(problem: Problem) -> tuple[Tensor, Tensor]:
     x = problem.x
-    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[:2], dtype=torch.float32)
+    return x.new_empty(*x.shape, dtype=torch.float8_e4m3fn), x.new_empty(*x.shape[:-1], dtype=torch.float32)
 
 
 def _forward(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -24,4 +24,4 @@ def quantize(x: Tensor, rotate: bool, values: Tensor, scales: Tensor) -> None:
         needed = chunk.abs().amax(-1).clamp(min=LEAST_RANGE) * (1 / FP8_MAX)
         scale = ((needed.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)  # up to a power of two
         scales[rows] = scale.where(needed.isfinite(), torch.nan)
-        values[rows] = (chunk / scales[rows, :, None]).to(values.dtype)
+        values[rows] = (chunk / scales[rows, ..., None]).to(values.dtype)

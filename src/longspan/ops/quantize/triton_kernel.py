@@ -53,9 +53,10 @@ def _quantize_kernel(
 
 
 def quantize(x: Tensor, rotate: bool, values: Tensor, scales: Tensor) -> None:
-    _, heads, dim = x.shape
+    dim, strides = x.shape[-1], x.stride()
+    heads, strides = (1, (strides[0], 0, strides[1])) if x.dim() == 2 else (x.shape[1], strides)
     vectors, rows = scales.numel(), 128 // x.element_size() if dim <= 128 else 16
     launch(
         _quantize_kernel, ceil_div(vectors, rows), x.device,
-        x, x.stride(), values, scales, vectors, heads, dim, padded(dim), rows, rotate, num_warps=4,
+        x, strides, values, scales, vectors, heads, dim, padded(dim), rows, rotate, num_warps=4,
     )  # fmt: skip

@@ -14,38 +14,19 @@ from longspan.core.checks import (
     checked_float,
 )
 from longspan.core.hints import TensorOrPair
-from longspan.core.offsets import check_offsets, ordered_bounds
+from longspan.core.offsets import INT32_MAX
+from longspan.core.operator import detached
+from longspan.core.replay import replayed
+from longspan.ops.offsets.api import causal_ranges
 from longspan.ops.select import library
 from longspan.ops.select.problem import Problem
 
+__all__ = ["WORKSPACE_BYTES", "causal_ranges", "select_topk"]
+
 WORKSPACE_BYTES = 256 * 2**20
-_INT32_MAX = 2**31 - 1
 
 
-def causal_ranges(cu_seqlens: Tensor, query_len: int, *, query_offset: int = 0) -> tuple[Tensor, Tensor]:
-    """Each token's keys under a packed causal mask, for the tokens from `query_offset` on.
-
-    Args:
-        cu_seqlens: `[B + 1]` offsets of the sequences.
-        query_len: how many tokens to describe.
-        query_offset: the first of them.
-
-    Returns:
-        int32 `(starts, ends)` of length `query_len`, on `cu_seqlens`' device: the start of the
-        token's sequence, and its own position + 1. They are equal for a token outside the offsets.
-    """
-    check_offsets("cu_seqlens", cu_seqlens, None)
-    query_len = check_int("query_len", query_len, 0)
-    query_offset = check_int("query_offset", query_offset, 0)
-    if query_offset + query_len > _INT32_MAX:
-        raise ValueError(f"query_offset + query_len must fit int32, got {query_offset + query_len}")
-    offsets = ordered_bounds(cu_seqlens, _INT32_MAX, "cu_seqlens", cu_seqlens.device)
-    position = torch.arange(query_offset, query_offset + query_len, dtype=torch.int32, device=offsets.device)
-    following = torch.searchsorted(offsets, position, right=True)
-    inside = (following > 0) & (following < offsets.shape[0])
-    return torch.where(inside, offsets[following - 1], 0), torch.where(inside, position + 1, 0)
-
-
+@replayed
 def select_topk(
     q: Tensor,
     k: Tensor,
@@ -90,11 +71,11 @@ def select_topk(
     check_tensor("weights", weights, (tokens, heads), FLOATS, q.device)
     check_tensor("starts", starts, (tokens,), INDICES, q.device, or_cpu=True)
     check_tensor("ends", ends, (tokens,), INDICES, q.device, or_cpu=True)
-    if k.shape[0] > _INT32_MAX:
-        raise ValueError(f"k must have at most {_INT32_MAX} keys, as ids are int32, got {k.shape[0]}")
+    if k.shape[0] > INT32_MAX:
+        raise ValueError(f"k must have at most {INT32_MAX} keys, as ids are int32, got {k.shape[0]}")
     if k_scale is not None:
         check_tensor("k_scale", k_scale, (k.shape[0],), FLOATS, q.device)
-        k_scale = k_scale.detach()
+        k_scale = detached(k_scale)
     topk = check_int("topk", topk, 1)
     if query_chunk_size is not None:
         query_chunk_size = check_int("query_chunk_size", query_chunk_size, 1)
@@ -104,7 +85,7 @@ def select_topk(
     scale = dim**-0.5 if scale is None else checked_float("scale", scale, positive=True)
 
     problem = Problem(
-        q.detach(), k.detach(), weights.detach(), starts, ends, k_scale,
+        detached(q), detached(k), detached(weights), starts, ends, k_scale,
         topk, scale, query_chunk_size, workspace_bytes, return_scores, backend,
     )  # fmt: skip
     ids, scores = library.select_topk(problem)

@@ -5,11 +5,13 @@ from torch import Tensor
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, INDICES, check_flag, check_int, check_not_empty, check_tensor, checked_float
 from longspan.core.hints import TensorOrPair
+from longspan.core.replay import replayed
 from longspan.core.sinks import checked_sink
 from longspan.ops.sparse_mla import library
 from longspan.ops.sparse_mla.problem import Problem
 
 
+@replayed
 def sparse_mla(
     q: Tensor,
     kv: Tensor,

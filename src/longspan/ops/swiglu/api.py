@@ -5,6 +5,7 @@ from torch import Tensor
 
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, check_flag, check_tensor, checked_float, plain
+from longspan.core.replay import replayed
 from longspan.ops.swiglu import library
 from longspan.ops.swiglu.problem import Problem
 
@@ -28,6 +29,7 @@ def checked_options(
     return checked_float("alpha", alpha), limit, checked_float("up_bias", up_bias), interleaved
 
 
+@replayed
 def swiglu(
     x: Tensor,
     *,

@@ -1,0 +1,113 @@
+"""`python -m tests.compile.launching` prints each call that a short cut would launch differently on an H100.
+
+The short cuts are `launch`'s own look-up of variants, and tapes. Both are compared with Triton's way, by what a stand-in
+launcher receives. Nothing is compiled.
+"""
+
+import itertools
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+
+from longspan.core import replay
+from longspan.device import launch, ptxas
+from tests.compile.offline import stand_in_driver
+from tests.support.operators import EXAMPLES, INDICES, PLAN, Call
+from tests.support.sites import Site, strided
+
+received, buffers = [], []
+
+
+def place_of(pointer):
+    """Which buffer it points into, and where. Torch's own results are all alike."""
+    address = pointer.data_ptr()
+    for number, buffer in enumerate(buffers):
+        storage = buffer.untyped_storage()
+        if 0 <= address - storage.data_ptr() < storage.nbytes():
+            return number, address - storage.data_ptr()
+    return "elsewhere"
+
+
+def plain(value):
+    if isinstance(value, tuple):
+        return [plain(each) for each in value]
+    if hasattr(value, "block_shape"):
+        return place_of(value.base), list(value.shape), list(value.strides), value.block_shape
+    return place_of(value) if hasattr(value, "data_ptr") else value
+
+
+def compile_nothing(source, target, options, **_):
+    def run(x, y, z, stream, function, packed_metadata, metadata, enter, leave, *values):
+        with torch._C.DisableTorchFunction():
+            received.append((function, x, y, z, plain(values)))
+
+    variant = object()  # Triton compiles each only once
+    return SimpleNamespace(run=run, function=variant, packed_metadata=None, launch_metadata=lambda *_: None)
+
+
+def kept(allocate):
+    def allocate_and_keep(*args, **kwargs):
+        buffer = allocate(*args, **kwargs)
+        if not any(buffer is each for each in buffers):  # under a recorder, this function is entered twice
+            buffers.append(buffer)
+        return buffer
+
+    return allocate_and_keep
+
+
+def launches_of(call, inputs, gradients):
+    received.clear()
+    buffers[:] = inputs.values()
+    call.everything(inputs) if gradients else call.run(**inputs)
+    return received.copy()
+
+
+def unaligned(x):
+    return x.new_zeros(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+def variations(call):
+    """Calls that are one step from the first, in each thing that selects a variant."""
+    for tokens in (40, 1, 16, 17, 300):
+        yield call.inputs(tokens)
+    yield call.inputs(40, torch.bfloat16)
+    usual = call.inputs(40)
+    yield {name: x.long() if name in INDICES else x for name, x in usual.items()}
+    yield {name: x for name, x in usual.items() if name != "sink"}
+    for name, change in itertools.product(usual.keys() - PLAN, (unaligned, strided)):
+        yield usual | {name: change(usual[name])}
+    inputs = call.inputs(1)
+    name, one = next(iter(inputs.items()))
+    yield inputs | {name: one.as_strided(one.shape, (2**31, *one.stride()[1:]))}
+
+
+def differences(call):
+    cases = [*itertools.product(variations(call), (False, True)[: 1 + bool(call.example.trained)])]
+    with mock.patch.object(launch, "KNOWN_RELEASES", ()), mock.patch.object(replay, "RECORD_AFTER", 2**30):
+        launch._variants.clear()
+        expected = [launches_of(call, *case) for case in cases]
+    assert all(expected)
+    replay.forget()
+    for way in ("first", "looked up", "recorded", "replayed"):
+        for number, (inputs, gradients) in enumerate(cases):
+            if launches_of(call, inputs, gradients) != expected[number]:
+                yield f"case {number}, {way}"
+    if not any(isinstance(known, replay.Tape) for known in replay._known.values()):
+        yield "no tape"
+    first, _ = cases[0]
+    with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("it took Triton's way")):
+        if launches_of(call, {name: x.clone() for name, x in first.items()}, False) != expected[0]:
+            yield "other tensors"
+
+
+if __name__ == "__main__":
+    stand_in_driver("sm_90")
+    triton.compiler.compile = ptxas._compile = compile_nothing
+    replay.on_host, replay.RECORD_AFTER = lambda tensor: False, 2
+    torch.Tensor.new_empty, torch.Tensor.new_zeros = kept(torch.Tensor.new_empty), kept(torch.Tensor.new_zeros)
+    for example in EXAMPLES:
+        for backend in ("triton", "hopper")[: 1 + example.hopper]:
+            for difference in differences(Call(example, Site(backend, "cpu"))):
+                print(example.name, backend, difference)

@@ -1,0 +1,183 @@
+"""A call that repeats is run from a tape, and nobody can tell."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import longspan
+from longspan.core import replay, tape
+from tests.compile.offline import python_output
+from tests.support.compare import assert_identical
+from tests.support.memory import temporary_bytes
+from tests.support.operators import every_kernel_call
+from tests.support.sites import strided
+
+OFTEN = replay.RECORD_AFTER + 2
+
+
+def tapes():
+    return [known for known in replay._known.values() if not isinstance(known, int)]
+
+
+def repeat(function, *args, **kwargs):
+    for _ in range(OFTEN):
+        result = function(*args, **kwargs)
+    return result
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """Makes a replayed function that takes CPU tensors, and counts the runs of its Python."""
+    monkeypatch.setattr(replay, "on_host", lambda tensor: False)
+
+    def make(function):
+        def body(*args, **kwargs):
+            call.runs += 1
+            return function(*args, **kwargs)
+
+        call = replay.replayed(body)
+        call.runs = 0
+        return call
+
+    return make
+
+
+def test_a_tape_runs_on_new_tensors_though_it_was_recorded_with_one_given_twice(counted):
+    call = counted(lambda a, *, b, n: (a[:n].mul(2).add_(b[:n]), a.contiguous() - b))
+    a, b = torch.randn(2, 8)
+    repeat(call, a, b=a, n=3)
+    assert_identical(call(b, b=a, n=3), (2 * b[:3] + a[:3], b - a))
+    assert call.runs == replay.RECORD_AFTER + 1
+
+
+X = torch.randn(4, 4)
+OTHERS = {
+    "shape": (X[:3], 1),
+    "strides": (X.T, 1),
+    "dtype": (X.double(), 1),
+    "alignment": (torch.randn(17)[1:].view(4, 4), 1),
+    "negated": (torch._neg_view(X), 1),
+    "requires_grad": (X.clone().requires_grad_(), 1),
+    "sparse": (X.to_sparse(), 1),
+    "value": (X, 2),
+    "True": (X, True),
+    "1.0": (X, 1.0),
+    "tuple": (X, (1,)),
+}
+
+
+@pytest.mark.parametrize("other", OTHERS)
+def test_a_call_that_differs_in_anything_takes_the_long_way(counted, other):
+    call = counted(lambda x, option: x.clone())
+    repeat(call, X, 1)
+    runs = call.runs
+    call(X.clone(), 1)
+    assert call.runs == runs
+    call(*OTHERS[other])
+    assert call.runs == runs + 1
+
+
+@pytest.mark.parametrize("mode", ["deterministic", "autocast", "forward_ad", "tracing", "suspended"])
+def test_another_mode_takes_the_long_way(counted, mode):
+    call = counted(lambda x: x + 1)
+    repeat(call, X)
+    runs = call.runs
+    if mode == "tracing":
+        make_fx(call)(X)
+    elif mode == "forward_ad":
+        with forward_ad.dual_level():
+            call(X)
+    elif mode == "suspended":
+        with replay.suspended():
+            call(X)
+    else:
+        switch = torch.use_deterministic_algorithms if mode == "deterministic" else torch.set_autocast_enabled
+        switch(True)
+        try:
+            call(X)
+        finally:
+            switch(False)
+    assert call.runs == runs + 1
+
+
+UNFIT = {
+    "reads a value": lambda x: x + x[0, 0].item(),
+    "reads a list": lambda x: x + x.tolist()[0][0],
+    "branches on a value": lambda x: x + 1 if x[0, 0] > 0 else x - 1,
+    "asks for the offset": lambda x: x + x.storage_offset(),
+    "uses a tensor of its own": lambda x: x + X,
+    "has tensors in a list": lambda x: torch.cat([x, x]),
+    "has a tensor as a keyword": lambda x: torch.add(x, other=x),
+    "returns its input": lambda x: x.contiguous(),
+    "is long": lambda x: sum([x] * 2 * tape.MOST_STEPS),
+    "runs a reference": lambda x: longspan.swiglu(x, backend="reference"),
+}
+
+
+@pytest.mark.parametrize("name", UNFIT)
+def test_what_a_tape_cannot_hold_is_never_replayed(counted, name):
+    call, other = counted(UNFIT[name]), torch.randn(4, 4)
+    repeat(call, -other)
+    assert_identical(call(other), UNFIT[name](other))
+    assert call.runs == OFTEN + 1
+
+
+def test_a_tape_frees_what_it_no_longer_needs(counted):
+    def chain(x):
+        for _ in range(6):
+            x = x + 1
+        return x
+
+    call, x = counted(chain), torch.zeros(2**16)
+    repeat(call, x)
+    assert temporary_bytes(lambda: call(x), "cpu") <= temporary_bytes(lambda: chain(x), "cpu") < 2 * x.nbytes
+    assert call.runs < OFTEN
+
+
+def test_new_lengths_take_bounded_memory(counted, monkeypatch):
+    monkeypatch.setattr(replay, "MOST_SIGNATURES", 5)
+    call = counted(lambda x: x + 1)
+    for length in range(1, 30):
+        call(torch.zeros(length))
+        assert 0 < len(replay._known) <= 5
+
+
+def test_offsets_on_the_cpu_are_checked_every_time():
+    offsets = torch.tensor([0, 3, 5])
+    repeat(longspan.causal_ranges, offsets, 5)
+    with pytest.raises(ValueError, match="is decreasing"):
+        longspan.causal_ranges(offsets.flip(0).contiguous(), 5)
+
+
+@pytest.mark.slow
+def test_every_way_to_launch_hands_the_driver_the_same():
+    assert python_output("-m", "tests.compile.launching") == ""
+
+
+@every_kernel_call
+@pytest.mark.parametrize("layout", [torch.clone, strided])
+def test_replayed_results_and_gradients(call, layout):
+    def inputs(seed):
+        return {name: layout(x) if x.is_floating_point() else x for name, x in call.inputs(seed=seed).items()}
+
+    first, second = inputs(0), inputs(1)
+    expected = call.everything(second)
+    replay.forget()
+    repeat(call.everything, first)
+    repeat(call.run, **first)
+    assert any(tapes())
+    call.assert_repeats(call.everything(second), expected)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = call.run(**second)
+    graph.replay()
+    for results in (call.run(**second), captured):
+        assert_identical(tuple(results), tuple(expected[f"result {i}"] for i in range(len(results))))
+
+
+@pytest.mark.gpu
+def test_which_kernel_answers_for_a_call_that_has_a_tape():
+    x = torch.randn(4, 8, device="cuda")
+    repeat(longspan.swiglu, x)
+    assert longspan.which_kernel(longspan.swiglu, x).forward.backend == "triton"
