@@ -1,7 +1,7 @@
 """`python -m tests.compile.launching` prints each call that a short cut would launch differently on an H100.
 
-The short cuts are `launch`'s own look-up of variants, and tapes. Both are compared with Triton's way, by what a stand-in
-launcher receives. Nothing is compiled.
+The short cuts are `launch`'s own look-up of variants, and tapes. Both are compared with Triton's way, by what a
+stand-in launcher receives. Nothing is compiled.
 """
 
 import itertools

@@ -31,14 +31,20 @@ def check_tensor(
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
-    if shape is not None and (
-        value.dim() != len(shape)
-        or any(not isinstance(want, str) and want != got for want, got in zip(shape, value.shape, strict=True))
-    ):
+    if shape is not None and not _fits(value.shape, shape):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
     if device is not None and value.device != device and not (or_cpu and value.device.type == "cpu"):
         also = " or the CPU" if or_cpu else ""
         raise ValueError(f"{name} must be on device {device}{also}, got {value.device}")
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    if len(sizes) != len(shape):
+        return False
+    for axis, want in enumerate(shape):
+        if type(want) is not str and want != sizes[axis]:
+            return False
+    return True
 
 
 def check_not_empty(name: str, value: Tensor, *axes: int) -> None:
@@ -64,7 +70,7 @@ def plain(name: str, value: Any, readable: torch.dtype | None = None) -> Any:
 def check_int(name: str, value: object, minimum: int) -> int:
     """Returns it as a Python int, which callers must use: a numpy one would wrap around, and ops refuse it."""
     number = value if type(value) is int else plain(name, value, torch.int64)
-    if isinstance(number, bool) or not isinstance(number, int | torch.SymInt):
+    if isinstance(number, bool) or not isinstance(number, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__} {value!r}")
     if number < minimum:
         expected = "a positive int" if minimum == 1 else f"an int of at least {minimum}"

@@ -165,20 +165,22 @@ def _checked_switches(
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_tensor("q", q, ("tokens", "heads", "dim"), FLOATS)
     check_not_empty("q", q, 1, 2)
+    (_, heads, dim), dtypes, device = q.shape, (q.dtype,), q.device
     tokens = ("batch", "slots") if isinstance(k, Tensor) and k.dim() == 4 else ("tokens",)
-    check_tensor("k", k, (*tokens, "heads", q.shape[2]), (q.dtype,), q.device)
-    check_tensor("v", v, (*k.shape[:-1], "dim"), (q.dtype,), q.device)
+    check_tensor("k", k, (*tokens, "heads", dim), dtypes, device)
+    *leading, key_heads, _ = k.shape
+    check_tensor("v", v, (*leading, key_heads, "dim"), dtypes, device)
     check_not_empty("k", k, -2)
     check_not_empty("v", v, -1)
-    if q.shape[1] % k.shape[-2]:
-        raise ValueError(f"q's heads must be a multiple of k's {k.shape[-2]} heads, got {q.shape[1]}")
+    if heads % key_heads:
+        raise ValueError(f"q's heads must be a multiple of k's {key_heads} heads, got {heads}")
 
 
 def _reach(causal: bool, window: tuple[int, int] | None) -> tuple[int, int]:
     """How far a query sees to the left and right of its own position."""
     causal = check_flag("causal", causal)
     if window is None:
-        window = (-1, -1)
+        return MAX_TOKENS, 0 if causal else MAX_TOKENS
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window must be None or a (left, right) pair, got {window!r}")
     window = check_int("window[0]", window[0], -1), check_int("window[1]", window[1], -1)
