@@ -6,6 +6,7 @@ value read from one. If a call does anything that a tape cannot hold, the record
 
 import contextvars
 import copy
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
         self.device, self.inputs, self.spoiled = tensors[0].device, len(tensors), False
-        self.slots = {id(tensor): slot for slot, tensor in enumerate(tensors)}  # a reused id is written over
+        self.slots = {id(tensor): (weakref.ref(tensor), slot) for slot, tensor in enumerate(tensors)}
         self.steps: list[_Step] = []
         self.last_reader: dict[int, int] = {}
 
@@ -93,7 +94,7 @@ class Recorder(TorchFunctionMode):
             _recorder.reset(before)
         single = isinstance(results, Tensor)
         kept = [self._read(tensor) for tensor in ([results] if single else results)]
-        if self.spoiled or min(kept) < self.inputs:
+        if self.spoiled or any(slot < self.inputs for slot in kept) or not (single or type(results) in (tuple, list)):
             return results, None
         for slot, step in self.last_reader.items():
             if slot >= self.inputs and slot not in kept:
@@ -110,15 +111,15 @@ class Recorder(TorchFunctionMode):
         places = [(place, self._read(x)) for place, x in enumerate(args) if isinstance(x, Tensor)]
         plain = [None if isinstance(x, Tensor) else x for x in args]
         with_each_tensor((*plain, *(kwargs or {}).values()), lambda nested: spoil())
-        slot = self.slots[id(result)] = self.inputs + len(self.steps)
-        self.last_reader[slot] = len(self.steps)
+        slot = self.inputs + len(self.steps)
+        self.slots[id(result)], self.last_reader[slot] = (weakref.ref(result), slot), len(self.steps)
         self._add(_Step(func, plain, kwargs or {}, places, []))
         return result
 
     def _read(self, tensor: Tensor) -> int:
         """The slot of a tensor that the next step reads."""
-        slot = self.slots.get(id(tensor), -1)
-        self.spoiled |= slot < 0  # it was neither given nor made
+        known, slot = self.slots.get(id(tensor), (None, -1))
+        self.spoiled |= known is None or known() is not tensor  # it was neither given nor made
         self.last_reader[slot] = len(self.steps)
         return slot
 
