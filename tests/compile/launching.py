@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from longspan.core import replay
 from longspan.device import launch, ptxas
@@ -17,50 +18,56 @@ from tests.compile.offline import stand_in_driver
 from tests.support.operators import EXAMPLES, INDICES, PLAN, Call
 from tests.support.sites import Site, strided
 
-received, buffers = [], []
+received, inputs_now, buffers, kept_alive = [], [], {}, []
 
 
 def place_of(pointer):
-    """Which buffer it points into, and where. Torch's own results are all alike."""
-    address = pointer.data_ptr()
-    for number, buffer in enumerate(buffers):
-        storage = buffer.untyped_storage()
+    """An input and the offset into it, or else a number for each address. A tape lays its buffers out differently."""
+    address = pointer if isinstance(pointer, int) else pointer.data_ptr()
+    for number, tensor in enumerate(inputs_now):
+        storage = tensor.untyped_storage()
         if 0 <= address - storage.data_ptr() < storage.nbytes():
             return number, address - storage.data_ptr()
-    return "elsewhere"
+    return buffers.setdefault(address, len(buffers))
 
 
-def plain(value):
-    if isinstance(value, tuple):
-        return [plain(each) for each in value]
-    if hasattr(value, "block_shape"):
+def plain(value, kind):
+    if isinstance(kind, tuple):
+        return [*map(plain, value, kind)]
+    if kind.startswith("tensordesc"):
         return place_of(value.base), list(value.shape), list(value.strides), value.block_shape
-    return place_of(value) if hasattr(value, "data_ptr") else value
+    return place_of(value) if kind.startswith("*") else value
 
 
 def compile_nothing(source, target, options, **_):
     def run(x, y, z, stream, function, packed_metadata, metadata, enter, leave, *values):
         with torch._C.DisableTorchFunction():
-            received.append((function, x, y, z, plain(values)))
+            received.append((function, x, y, z, plain(values, tuple(source.signature.values()))))
 
     variant = object()  # Triton compiles each only once
     return SimpleNamespace(run=run, function=variant, packed_metadata=None, launch_metadata=lambda *_: None)
 
 
-def kept(allocate):
-    def allocate_and_keep(*args, **kwargs):
-        buffer = allocate(*args, **kwargs)
-        if not any(buffer is each for each in buffers):  # under a recorder, this function is entered twice
-            buffers.append(buffer)
-        return buffer
+class KeepingAlive(TorchDispatchMode):
+    """So that no address serves two buffers."""
 
-    return allocate_and_keep
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        kept_alive.append(result.untyped_storage() if torch.is_tensor(result) else result)
+        return result
 
 
 def launches_of(call, inputs, gradients):
-    received.clear()
-    buffers[:] = inputs.values()
-    call.everything(inputs) if gradients else call.run(**inputs)
+    for each in (received, buffers, kept_alive):
+        each.clear()
+    inputs_now[:] = inputs.values()
+    with KeepingAlive():
+        if gradients:
+            leaves = call.leaves(inputs)
+            results = call.run(**inputs | leaves)
+            torch.autograd.grad(results, list(leaves.values()), [torch.empty_like(x) for x in results])
+        else:
+            call.run(**inputs)
     return received.copy()
 
 
@@ -90,11 +97,11 @@ def differences(call):
         expected = [launches_of(call, *case) for case in cases]
     assert all(expected)
     replay.forget()
-    for way in ("first", "looked up", "recorded", "replayed"):
+    for way in ("looked up", "recorded", "replayed"):
         for number, (inputs, gradients) in enumerate(cases):
             if launches_of(call, inputs, gradients) != expected[number]:
                 yield f"case {number}, {way}"
-    if not any(isinstance(known, replay.Tape) for known in replay._known.values()):
+    if not replay._tapes:
         yield "no tape"
     first, _ = cases[0]
     with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("it took Triton's way")):
@@ -105,8 +112,7 @@ def differences(call):
 if __name__ == "__main__":
     stand_in_driver("sm_90")
     triton.compiler.compile = ptxas._compile = compile_nothing
-    replay.on_host, replay.RECORD_AFTER = lambda tensor: False, 2
-    torch.Tensor.new_empty, torch.Tensor.new_zeros = kept(torch.Tensor.new_empty), kept(torch.Tensor.new_zeros)
+    replay.on_host, replay.RECORD_AFTER = lambda tensor: False, 1
     for example in EXAMPLES:
         for backend in ("triton", "hopper")[: 1 + example.hopper]:
             for difference in differences(Call(example, Site(backend, "cpu"))):

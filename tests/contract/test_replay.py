@@ -1,5 +1,7 @@
 """A call that repeats is run from a tape, and nobody can tell."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -7,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import longspan
 from longspan.core import replay, tape
+from longspan.core.offsets import in_order
 from tests.compile.offline import python_output
 from tests.support.compare import assert_identical
 from tests.support.memory import temporary_bytes
@@ -14,10 +17,6 @@ from tests.support.operators import every_kernel_call
 from tests.support.sites import strided
 
 OFTEN = replay.RECORD_AFTER + 2
-
-
-def tapes():
-    return [known for known in replay._known.values() if not isinstance(known, int)]
 
 
 def repeat(function, *args, **kwargs):
@@ -44,10 +43,10 @@ def counted(monkeypatch):
 
 
 def test_a_tape_runs_on_new_tensors_though_it_was_recorded_with_one_given_twice(counted):
-    call = counted(lambda a, *, b, n: (a[:n].mul(2).add_(b[:n]), a.contiguous() - b))
+    call = counted(lambda a, *, b, n: (a[:n].mul(2).add_(other=b[:n]), torch.cat([a.contiguous(), b])))
     a, b = torch.randn(2, 8)
     repeat(call, a, b=a, n=3)
-    assert_identical(call(b, b=a, n=3), (2 * b[:3] + a[:3], b - a))
+    assert_identical(call(b, b=a, n=3), (2 * b[:3] + a[:3], torch.cat([b, a])))
     assert call.runs == replay.RECORD_AFTER + 1
 
 
@@ -107,10 +106,9 @@ UNFIT = {
     "branches on a value": lambda x: x + 1 if x[0, 0] > 0 else x - 1,
     "asks for the offset": lambda x: x + x.storage_offset(),
     "uses a tensor of its own": lambda x: x + X,
-    "has tensors in a list": lambda x: torch.cat([x, x]),
-    "has a tensor as a keyword": lambda x: torch.add(x, other=x),
+    "makes two tensors at once": lambda x: x.max(0).values,
     "returns its input": lambda x: x.contiguous(),
-    "is long": lambda x: sum([x] * 2 * tape.MOST_STEPS),
+    "is long": lambda x: sum([x] * tape.MOST_LINES),
     "runs a reference": lambda x: longspan.swiglu(x, backend="reference"),
 }
 
@@ -135,19 +133,68 @@ def test_a_tape_frees_what_it_no_longer_needs(counted):
     assert call.runs < OFTEN
 
 
+def launch_on_addresses(launcher, *tensors):
+    launcher(None, *(x.data_ptr() for x in tensors))
+    tape.note_launch(lambda device, run, *inputs: run(None, *inputs), launcher, (), tensors)
+
+
+@pytest.mark.parametrize("frees", [False, True])
+def test_buffers_that_only_kernels_read_share_an_allocation_unless_that_takes_more_memory(counted, monkeypatch, frees):
+    monkeypatch.delattr(torch.Tensor, "new_empty")  # the poisoning reads them too
+    addresses = []
+
+    def work(x):
+        if frees:
+            launch_on_addresses(lambda *_: None, x.new_empty(5000))
+        first, second = x.new_empty(1001), x.new_empty(3, 1000, dtype=torch.int64)
+        launch_on_addresses(lambda _, *given: addresses.append(given), first, second, second[1:, 2], x[1])
+        return x.new_empty(1)
+
+    call = counted(work)
+    repeat(call, X)
+    peak = temporary_bytes(lambda: call(X), "cpu")
+    first, second, view, row = addresses[-1]
+    assert (view - second, row, first % 16, second % 16) == (8016, X[1].data_ptr(), 0, 0)
+    assert first + 4004 <= second or second + 24000 <= first
+    assert peak < 28004 + (1 if frees else 512) and (frees or first - second == 24064)
+    assert call.runs < OFTEN
+
+
+def test_a_step_that_reads_values_is_run_each_time(counted):
+    call = counted(lambda x, offsets: x[0, :3] + in_order(offsets, 5, "offsets", x.device))
+    repeat(call, X, torch.tensor([0, 3, 5]))
+    assert_identical(call(X, torch.tensor([1, 1, 4])), X[0, :3] + torch.tensor([1, 1, 4]))
+    with pytest.raises(ValueError, match=r"offsets\[2\] = 2 is decreasing"):
+        call(X, torch.tensor([0, 3, 2]))
+    assert call.runs < OFTEN
+
+
+def test_layers_that_repeat_each_new_length_record_it_at_once(counted):
+    call = counted(lambda x: x + 1)
+    for length in range(1, 11):
+        for _ in range(8):
+            call(torch.zeros(length))
+    assert call.runs == replay.RECORD_AFTER + 10
+
+
 def test_new_lengths_take_bounded_memory(counted, monkeypatch):
     monkeypatch.setattr(replay, "MOST_SIGNATURES", 5)
     call = counted(lambda x: x + 1)
     for length in range(1, 30):
         call(torch.zeros(length))
-        assert 0 < len(replay._known) <= 5
+        assert 0 < len(replay._calls) <= 5
 
 
-def test_offsets_on_the_cpu_are_checked_every_time():
-    offsets = torch.tensor([0, 3, 5])
-    repeat(longspan.causal_ranges, offsets, 5)
+@pytest.mark.gpu
+def test_offsets_on_the_cpu_are_read_every_time():
+    q = torch.randn(9, 2, 64, device="cuda")
+    attend, offsets = functools.partial(longspan.attention, q, q, q), torch.tensor([0, 3, 9])
+    expected = attend(cu_seqlens_q=offsets)
+    repeat(attend, cu_seqlens_q=torch.tensor([1, 7, 8]))
+    assert any(signature[0] is longspan.attention.__wrapped__ for signature in replay._tapes)
+    assert_identical(attend(cu_seqlens_q=offsets), expected)
     with pytest.raises(ValueError, match="is decreasing"):
-        longspan.causal_ranges(offsets.flip(0).contiguous(), 5)
+        attend(cu_seqlens_q=offsets.flip(0))
 
 
 @pytest.mark.slow
@@ -157,7 +204,9 @@ def test_every_way_to_launch_hands_the_driver_the_same():
 
 @every_kernel_call
 @pytest.mark.parametrize("layout", [torch.clone, strided])
-def test_replayed_results_and_gradients(call, layout):
+def test_replayed_results_and_gradients(call, layout, monkeypatch):
+    monkeypatch.delattr(torch.Tensor, "new_empty")  # the poisoning would keep buffers out of the pool
+
     def inputs(seed):
         return {name: layout(x) if x.is_floating_point() else x for name, x in call.inputs(seed=seed).items()}
 
@@ -166,7 +215,7 @@ def test_replayed_results_and_gradients(call, layout):
     replay.forget()
     repeat(call.everything, first)
     repeat(call.run, **first)
-    assert any(tapes())
+    assert replay._tapes
     call.assert_repeats(call.everything(second), expected)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from longspan.core.checks import INDICES, check_tensor
 from longspan.core.operator import Op
+from longspan.core.tape import one_step
 
 INT32_MAX = 2**31 - 1
 
@@ -15,21 +16,23 @@ def check_offsets(name: str, offsets: Tensor, device: torch.device | None) -> No
         raise ValueError(f"{name} must have shape [sequences + 1], got [0]")
 
 
-def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Move a small tensor without waiting for the stream, as `dtype` if it moves. The caller may reuse it at once."""
-    if tensor.device == device:
-        return tensor
-    staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu", pin_memory=device.type != "meta")
-    return staged.copy_(tensor).to(device, non_blocking=True)
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a small tensor without waiting for the stream. The caller may reuse it at once."""
+    return tensor if tensor.device == device else _copy_to(tensor, device, tensor.dtype)
 
 
+@one_step
+def _copy_to(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    own = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return (own if device.type in ("cpu", "meta") else own.pin_memory()).to(device, non_blocking=True)
+
+
+@one_step
 def in_order(bounds: Tensor, total: int, name: str, device: torch.device) -> Tensor:
     """Contiguous int32 bounds on `device`, within 0..total and never decreasing along the last axis."""
     highest = min(total, INT32_MAX)
     if bounds.is_cpu and _rise_within(bounds, highest):
-        if bounds.device != device:
-            return upload(bounds, device, torch.int32)
-        return empty_bounds(bounds, device).copy_(bounds)
+        return _copy_to(bounds, device, torch.int32)
     ordered = bounds.clamp(0, highest).cummax(-1).values
     if bounds.is_cpu:
         place = (ordered != bounds).nonzero()[0].tolist()

@@ -77,18 +77,13 @@ def _needs_dispatcher(tensors: list[Tensor]) -> bool:
     if torch_private.is_recording():  # a tracer would not see a kernel, and would keep the reference's temporaries
         return True
     for x in tensors:  # a kernel reads memory, which holds the values of plain tensors only
-        if type(x) not in PLAIN_TENSORS or not torch_private.holds_its_values(x):
+        if type(x) not in PLAIN_TENSORS or x.is_meta or x.is_neg() or torch_private.is_zero_without_memory(x):
             return True
     return False
 
 
 def _has_tangent(values: Iterable[Any]) -> bool:
     return any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values)
-
-
-def detached(tensor: Tensor) -> Tensor:
-    """`tensor.detach()`, skipped where it would change nothing."""
-    return tensor.detach() if tensor.requires_grad or torch_private.may_have_tangents() else tensor
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:

@@ -1,26 +1,31 @@
-"""A tape: the torch calls and kernel launches of one call, which can be run again on other tensors.
+"""Recording a call's torch calls and kernel launches on a *tape*, a function that repeats them on other tensors.
 
-Each tensor is named by a *slot*: first the call's own, then one for each step's result. A tape holds no tensor, and no
-value read from one. If a call does anything that a tape cannot hold, the recording is *spoiled*.
+A tape holds no tensor, and no value read from one. A call that does anything which a tape cannot hold *spoils* the
+recording. `tape_code.py` shows what a tape looks like.
 """
 
 import contextvars
-import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from longspan.core import torch_private
+from longspan.core.tape_code import Code, Line
 
-MOST_STEPS = 64  # a longer call is not a small one
+MOST_LINES = 128  # a longer call is not a small one
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Tape = Callable[..., Any]  # takes the call's tensors. Returns None, having done nothing, if it cannot run just now
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "nbytes", "requires_grad", "is_cpu", "is_meta")
 _METHODS = ("size", "dim", "numel", "__len__", "stride", "is_contiguous", "element_size", "is_floating_point", "is_neg")
-# What a recorded call may ask of a tensor. Of an address, it may use only the alignment.
+# What a recorded call may ask. Of an address, it may use only the alignment.
 _QUESTIONS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(getattr(Tensor, name) for name in _METHODS),
@@ -28,61 +33,32 @@ _QUESTIONS = {
     torch.promote_types,
     torch_private.is_zero_without_memory,
 }
-_CONVERSIONS = {Tensor.contiguous, Tensor.to, Tensor.float}  # no step, where they return the tensor itself
+_CONVERSIONS = {Tensor.contiguous, Tensor.to, Tensor.float}  # these do nothing where they return the tensor itself
 
 _recorder: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("recorder", default=None)
-_slots: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("slots")  # of the tape that is running
 
 
-class _Pointer:
-    """Stands for a tensor in a launch's arguments, so that those are built only once. Triton asks for the address."""
+class _Slot(NamedTuple):
+    """A tensor's variables on the tape."""
 
-    def __init__(self, slot: int) -> None:
-        self.slot = slot
-
-    def data_ptr(self) -> int:
-        return _slots.get()[self.slot].data_ptr()
-
-
-class _Step(NamedTuple):
-    function: Callable[..., Any]
-    args: list[Any]
-    kwargs: dict[str, Any]
-    places: list[tuple[int, int]]  # which of `args` are tensors, and their slots
-    finished: list[int]  # slots that nothing reads afterwards
-
-
-class Tape(NamedTuple):
-    steps: list[_Step]
-    results: list[int]
-    container: type | None  # tuple or list; None for a single result
-
-    def run(self, slots: list[Any]) -> Any:
-        """`slots` holds the call's tensors, and is used up."""
-        before = _slots.set(slots)
-        try:
-            for function, args, kwargs, places, finished in self.steps:
-                if places:
-                    args = args.copy()
-                    for place, slot in places:
-                        args[place] = slots[slot]
-                slots.append(function(*args, **kwargs))
-                for slot in finished:
-                    slots[slot] = None
-        finally:
-            _slots.reset(before)
-        return slots[self.results[0]] if self.container is None else self.container([slots[i] for i in self.results])
+    tensor: weakref.ref[Tensor]
+    name: str
+    address: str
+    owner: str  # the name of the tensor whose memory it uses
+    recorded_address: int
 
 
 class Recorder(TorchFunctionMode):
-    """Watches a call on `tensors`, which must be distinct objects."""
+    """Watches one call on `tensors`, which must be distinct objects. The first gives the device."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         super().__init__()
-        self.device, self.inputs, self.spoiled = tensors[0].device, len(tensors), False
-        self.slots = {id(tensor): (weakref.ref(tensor), slot) for slot, tensor in enumerate(tensors)}
-        self.steps: list[_Step] = []
-        self.last_reader: dict[int, int] = {}
+        self.device, self.code = tensors[0].device, Code()
+        self.slots: dict[int, _Slot] = {}
+        self.inputs = [self._define(tensor, None, set()) for tensor in tensors]
+        self.allocated: list[weakref.ref[Tensor]] = []
+        self.spoiled = self.paused = self.reuses_memory = False
+        self.on_stream: Callable[..., Any] = lambda device, run, *tensors: run(None, *tensors)  # until it launches
 
     def record(self, call: Callable[[], Any]) -> tuple[Any, Tape | None]:
         """The call's results, and its tape unless that is spoiled."""
@@ -92,62 +68,126 @@ class Recorder(TorchFunctionMode):
                 results = call()
         finally:
             _recorder.reset(before)
-        single = isinstance(results, Tensor)
-        kept = [self._read(tensor) for tensor in ([results] if single else results)]
-        if self.spoiled or any(slot < self.inputs for slot in kept) or not (single or type(results) in (tuple, list)):
+        reads: set[str] = set()
+        self._add(Line(None, f"return {self._text(results, reads)}", reads))
+        if self.spoiled or not reads.isdisjoint(self.inputs) or type(results) not in (Tensor, tuple, list):
             return results, None
-        for slot, step in self.last_reader.items():
-            if slot >= self.inputs and slot not in kept:
-                self.steps[step].finished.append(slot)
-        return results, Tape(self.steps, kept, None if single else type(results))
+        run = self.code.function(self.inputs, self.reuses_memory)
+        return results, functools.partial(self.on_stream, self.device, run)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
-        if self.spoiled or func in _QUESTIONS or (func in _CONVERSIONS and result is args[0]):
-            return result
-        if type(result) is not Tensor or result.device != self.device:
-            self.spoiled = True
-            return result
-        places = [(place, self._read(x)) for place, x in enumerate(args) if isinstance(x, Tensor)]
-        plain = [None if isinstance(x, Tensor) else x for x in args]
-        with_each_tensor((*plain, *(kwargs or {}).values()), lambda nested: spoil())
-        slot = self.inputs + len(self.steps)
-        self.slots[id(result)], self.last_reader[slot] = (weakref.ref(result), slot), len(self.steps)
-        self._add(_Step(func, plain, kwargs or {}, places, []))
+        if not (func in _QUESTIONS or self.spoiled or self.paused or (func in _CONVERSIONS and result is args[0])):
+            self.note_call(func, args, kwargs or {}, result)
         return result
 
-    def _read(self, tensor: Tensor) -> int:
-        """The slot of a tensor that the next step reads."""
-        known, slot = self.slots.get(id(tensor), (None, -1))
-        self.spoiled |= known is None or known() is not tensor  # it was neither given nor made
-        self.last_reader[slot] = len(self.steps)
-        return slot
+    def note_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if type(result) is not Tensor or result.device != self.device:
+            self.spoiled = True
+            return
+        reads: set[str] = set()
+        first: list[str] = []
+        if allocates := func.__name__ in ("new_empty", "new_zeros"):  # so that it reads no tensor but an input
+            first, args, kwargs = self.inputs[:1], tuple(result.shape) or ((),), {"dtype": result.dtype}
+        named = [f"{key}={self._text(x, reads)}" for key, x in kwargs.items()]
+        text = f"{self.code.constant(func)}({', '.join(first + [self._text(x, reads) for x in args] + named)})"
+        if (slot := self._slot_of(result)) is not None:  # it works in place
+            self.spoiled |= result.data_ptr() != slot.recorded_address
+            self._add(Line(None, text, reads))
+        elif args and isinstance(args[0], Tensor) and _storage_of(args[0]) == _storage_of(result):
+            self._define(result, text, reads, view_of=args[0])
+        else:
+            self.reuses_memory |= any(earlier() is None for earlier in self.allocated)
+            self.allocated.append(weakref.ref(result))
+            self._define(result, text, reads, allocates, result.nbytes if func.__name__ == "new_empty" else None)
 
-    def _add(self, step: _Step) -> None:
-        self.steps.append(step)
-        self.spoiled |= len(self.steps) > MOST_STEPS
+    def note_launch(self, launcher: Any, grid: tuple[int, ...], values: Iterable[Any]) -> None:
+        reads: set[str] = set()
+        owners: set[str] = set()
+        words = [*map(self.code.constant, grid), "stream", *[self._text(x, reads, owners) for x in values]]
+        self._add(Line(None, f"{self.code.constant(launcher)}({', '.join(words)})", reads, frozenset(owners)))
+
+    def _define(
+        self, tensor: Tensor, text: str | None, reads: set[str],
+        optional: bool = True, room: int | None = None, view_of: Tensor | None = None,
+    ) -> str:  # fmt: skip
+        """Give a new tensor its variables. An input has no `text`."""
+        name, address = f"t{len(self.code.lines)}", f"p{len(self.code.lines)}"
+        if text is not None:
+            self.code.lines.append(Line(name, text, reads, optional=optional))
+        if view_of is not None and (base := self._slot_of(view_of)) is not None:
+            offset = self.code.constant(_offset_of(tensor) - _offset_of(view_of))
+            owner, line = base.owner, Line(address, f"{base.address} + {offset}", {base.address}, optional=True)
+        else:
+            owner, line = name, Line(address, f"{name}.data_ptr()", {name}, optional=True, room=room)
+        self.code.lines.append(line)
+        self.slots[id(tensor)] = _Slot(weakref.ref(tensor), name, address, owner, tensor.data_ptr())
+        return name
+
+    def _add(self, line: Line) -> None:
+        self.code.lines.append(line)
+        self.spoiled |= len(self.code.lines) > MOST_LINES
+
+    def _slot_of(self, tensor: Tensor) -> _Slot | None:
+        slot = self.slots.get(id(tensor))
+        return slot if slot is not None and slot.tensor() is tensor else None
+
+    def _text(self, value: Any, reads: set[str], owners: set[str] | None = None) -> str:
+        """An expression for `value`. In a launch, which has `owners`, a tensor is its address."""
+        if value is None or type(value) is int:
+            return self.code.constant(value)
+        if isinstance(value, (tuple, list)):
+            items = "".join([f"{self._text(each, reads, owners)}, " for each in value])
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
+        if isinstance(value, Tensor):
+            if (slot := self._slot_of(value)) is None:  # it was neither given nor made
+                self.spoiled = True
+                return "None"
+            reads.add(name := slot.name if owners is None else slot.address)
+            if owners is not None:
+                owners.add(slot.owner)
+            return name
+        if isinstance(getattr(value, "base", None), Tensor):  # a TMA descriptor
+            fields = self.code.constant({key: x for key, x in vars(value).items() if key != "base"})
+            return f"{self.code.constant(SimpleNamespace)}(base={self._text(value.base, reads)}, **{fields})"
+        return self.code.constant(value)
 
 
-def note_launch(start: Callable[..., None], where: tuple[Any, ...], values: Iterable[Any]) -> None:
-    """If a call is being recorded, add `start(*where, values)` to its tape."""
+def _storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _offset_of(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def note_launch(on_stream: Callable[..., Any], launcher: Any, grid: tuple[int, ...], values: Iterable[Any]) -> None:
+    """If a call is being recorded, add `launcher(*grid, stream, *values)` to its tape.
+
+    The tape then runs as `on_stream(device, run, *tensors)`, which calls `run(stream, *tensors)`.
+    """
     if (recorder := _recorder.get()) is not None and not recorder.spoiled:
-        pointers = with_each_tensor(tuple(values), lambda tensor: _Pointer(recorder._read(tensor)))
-        recorder._add(_Step(start, [*where, pointers], {}, [], []))
+        recorder.on_stream = on_stream
+        recorder.note_launch(launcher, grid, values)
+
+
+def one_step(function: Function) -> Function:
+    """Tapes call `function` itself, so it may read values. Its result's layout must not depend on them."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        if (recorder := _recorder.get()) is None or recorder.paused or recorder.spoiled:
+            return function(*args)
+        recorder.paused = True
+        result = function(*args)
+        recorder.note_call(function, args, {}, result)
+        recorder.paused = False
+        return result
+
+    return cast(Function, call)
 
 
 def spoil() -> None:
     """If a call is being recorded, it is never replayed."""
     if (recorder := _recorder.get()) is not None:
         recorder.spoiled = True
-
-
-def with_each_tensor(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A copy with its tensors changed, also those in tuples, lists and TMA descriptors."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([with_each_tensor(each, change) for each in value])
-    if isinstance(getattr(value, "base", None), Tensor):
-        value = copy.copy(value)
-        value.base = change(value.base)
-    return value

@@ -35,9 +35,9 @@ def is_recording() -> bool:
     return _mode_count() > 0 and any(mode.is_infra_mode() or isinstance(mode, _CHECKPOINT_MODES) for mode in _modes())
 
 
-def holds_its_values(tensor: Tensor) -> bool:
-    """Whether a kernel that reads a plain tensor's memory finds its values there."""
-    return not (tensor.is_meta or tensor.is_neg() or is_zero_without_memory(tensor))
+def is_transforming() -> bool:
+    """Whether a call may have to go through the dispatcher, whatever its tensors are."""
+    return not CAN_BYPASS_DISPATCHER or is_recording() or may_have_tangents()
 
 
 def may_have_tangents() -> bool:

@@ -14,7 +14,7 @@ from longspan.device.obstacles import architecture_of
 from longspan.device.ptxas import Guarded
 
 TRITON_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
-KNOWN_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))  # whose launchers `start` can call; others always take Triton's way
+KNOWN_RELEASES = ((3, 6), (3, 7), (3, 8), (3, 9))  # whose launchers `_start` can call; others always take Triton's way
 
 
 class Target(NamedTuple):
@@ -51,17 +51,15 @@ def _bind_context(device: torch.device) -> None:
 def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> Any:
     """Run on `device`'s current stream. Grids have one axis, since the others stop at 65,535.
 
-    Returns the compiled kernel, if one ran. Only a variant's first launch takes Triton's own way, which is slow.
+    Only a variant's first launch takes Triton's own way, which is slow. Returns the variant, if that is now known.
     """
     if programs == 0:
         return None
-    if (variants := _variants.get((kernel.fn, device))) is None:
-        return _launch_through_triton(kernel, programs, device, args, options)
-    key, values = _bound(variants, args, options)
-    if (compiled := variants.compiled.get(key)) is None:
-        return _launch_through_triton(kernel, programs, device, args, options)
-    start(compiled, programs, device, values)
-    return compiled
+    if (variants := _variants.get((kernel.fn, device))) is not None:
+        key, values = _bound(variants, args, options)
+        if (compiled := variants.compiled.get(key)) is not None and _start(compiled, programs, device, values):
+            return compiled
+    return _launch_through_triton(kernel, programs, device, args, options)
 
 
 def _bound(variants: _Variants, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[tuple[Any, ...], Any]:
@@ -74,36 +72,52 @@ def _bound(variants: _Variants, args: tuple[Any, ...], options: dict[str, Any]) 
 def _launch_through_triton(
     kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    tape.spoil()
     if type(kernel) is triton.JITFunction:  # not the interpreter's, nor Gluon's, whose tiles have one swizzle
         kernel.__class__ = Guarded
     with torch.accelerator.device_index(device.index):
         if not hasattr(_this_thread, "has_context"):
             _bind_context(device)
         compiled = kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
-        if compiled is not None and TRITON_RELEASE in KNOWN_RELEASES:
-            bind = kernel.device_caches[triton.runtime.driver.active.get_current_device()][-1]
-            variants = _variants.setdefault((kernel.fn, device), _Variants(bind, {}))
-            variants.compiled[_bound(variants, args, options)[0]] = compiled
+        if compiled is None or TRITON_RELEASE not in KNOWN_RELEASES or _is_profiled():
+            tape.spoil()
+            return None
+        bind = kernel.device_caches[triton.runtime.driver.active.get_current_device()][-1]
+    variants = _variants.setdefault((kernel.fn, device), _Variants(bind, {}))
+    key, values = _bound(variants, args, options)
+    variants.compiled[key] = compiled
+    tape.note_launch(_on_stream, compiled.run, (programs, 1, 1), _after_the_stream(compiled, values))
     return compiled
 
 
-def start(compiled: Any, programs: int, device: torch.device, values: Iterable[Any]) -> None:
-    """Launch a variant that has run before. `values` has one for each parameter, constants too."""
-    tape.note_launch(_start, (compiled, programs, device), values)
-    _start(compiled, programs, device, values)
+def _start(compiled: Any, programs: int, device: torch.device, values: Iterable[Any]) -> bool:
+    """Launch a variant that has run before, unless it must take Triton's way. `values` includes the constants."""
+    launcher, rest = compiled.run, _after_the_stream(compiled, values)
+    if not _on_stream(device, lambda stream: launcher(programs, 1, 1, stream, *rest) or True):
+        return False
+    tape.note_launch(_on_stream, launcher, (programs, 1, 1), rest)
+    return True
 
 
-def _start(compiled: Any, programs: int, device: torch.device, values: Iterable[Any]) -> None:
-    with torch.accelerator.device_index(device.index):
-        if not hasattr(_this_thread, "has_context"):
-            _bind_context(device)
-        enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
-        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):  # a profiler is listening
-            compiled[programs, 1, 1](*values)
-        else:
-            stream = triton.runtime.driver.active.get_current_stream(device.index)
-            compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *values)
+def _after_the_stream(compiled: Any, values: Iterable[Any]) -> tuple[Any, ...]:
+    """The launcher's last arguments. The three left out are for profilers."""
+    return compiled.function, compiled.packed_metadata, None, None, None, *values
+
+
+def _on_stream(device: torch.device, run: Callable[..., Any], *args: Any) -> Any:
+    """`run(stream, *args)` with `device` current. None, with nothing run, if launches must take Triton's way."""
+    if _is_profiled() or not hasattr(_this_thread, "has_context"):
+        return None
+    driver, index = triton.runtime.driver.active, device.index
+    if driver.get_current_device() == index:
+        return run(driver.get_current_stream(index), *args)
+    with torch.accelerator.device_index(index):
+        return run(driver.get_current_stream(index), *args)
+
+
+def _is_profiled() -> bool:
+    """Whether anything listens to Triton's launches. A hook is a chain of functions, one function, or None."""
+    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
 class Series:
@@ -114,10 +128,8 @@ class Series:
         self.compiled: Any = None
 
     def launch(self, programs: int, *args: Any) -> None:
-        if self.compiled is None or TRITON_RELEASE not in KNOWN_RELEASES:
+        if self.compiled is None or not _start(self.compiled, programs, self.device, args):
             self.compiled = launch(self.kernel, programs, self.device, *args, **self.options)
-        else:
-            start(self.compiled, programs, self.device, args)
 
 
 def ceil_div(size: int, step: int) -> int:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, INDICES, check_flag, check_not_empty, check_tensor, checked_float
-from longspan.core.operator import detached
 from longspan.core.replay import replayed
 from longspan.core.sinks import checked_sink
 from longspan.core.torch_private import name_of_group
@@ -74,8 +73,8 @@ def indexer_loss(
         raise TypeError(f"head_group must be None or a ProcessGroup that holds this rank, got {head_group!r}")
 
     problem = Problem(
-        index_q, index_k, weights, detached(q), detached(kv), indices, starts, ends,
-        None if sink is None else detached(sink), None if lse is None else detached(lse),
+        index_q, index_k, weights, q.detach(), kv.detach(), indices, starts, ends,
+        None if sink is None else sink.detach(), None if lse is None else lse.detach(),
         scale, index_scale, None if head_group is None else name_of_group(head_group), deterministic, backend,
     )  # fmt: skip
     return library.indexer_loss(problem)[0]

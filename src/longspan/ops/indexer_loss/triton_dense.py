@@ -4,7 +4,6 @@ The workspace first holds a chunk's target. In the backward, the scores' gradien
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import triton
@@ -99,11 +98,6 @@ def _even_step(total: int, most: int) -> int:
     return ceil_div(units, ceil_div(units, max(most // configs.ALIGNMENT, 1))) * configs.ALIGNMENT
 
 
-def _cut(tensor: Tensor, part: slice) -> Tensor:
-    """`tensor[part]`. A small call has one chunk and one panel, and would spend much of its time making views."""
-    return tensor if part.start == 0 and part.stop >= tensor.shape[0] else tensor[part]
-
-
 class Chunks:
     """Cuts a call into chunks of rows and panels of keys.
 
@@ -126,12 +120,11 @@ class Chunks:
         """Each panel's keys and its part of the problem, with its target in the workspace."""
         problem, panel = self.problem, self.workspace.shape[1]
         names = ("index_q", "weights", "q", "starts", "ends", "lse")
-        own_rows: dict[str, Any] = {name: _cut(getattr(problem, name), rows) for name in names}
-        chunk = problem._replace(**own_rows)
+        chunk = problem._replace(**{name: getattr(problem, name)[rows] for name in names})
         for first in range(0, len(problem.kv), panel):
             keys = slice(first, first + panel)
-            part = chunk._replace(index_k=_cut(problem.index_k, keys), kv=_cut(problem.kv, keys))
-            fill_target(part, _cut(self.workspace, slice(0, len(part.q))), first)
+            part = chunk._replace(index_k=problem.index_k[keys], kv=problem.kv[keys])
+            fill_target(part, self.workspace[: len(part.q)], first)
             yield keys, part
 
     def score(
@@ -152,7 +145,7 @@ def forward(problem: Problem, results: Results) -> None:
     statistics = results.loss.new_zeros(len(problem.q), chunks.config.dense_scores.splits, STATISTICS.value)
     for rows in chunks.rows:
         for keys, part in chunks.panels(rows):
-            chunks.score(part, keys.start, _cut(statistics, rows), None, None)
+            chunks.score(part, keys.start, statistics[rows], None, None)
     finish_loss(statistics, results)
 
 

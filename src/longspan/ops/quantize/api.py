@@ -5,7 +5,6 @@ from torch import Tensor
 
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, check_flag, check_tensor
-from longspan.core.operator import detached
 from longspan.core.replay import replayed
 from longspan.ops.quantize import library
 
@@ -30,4 +29,4 @@ def quantize_fp8(x: Tensor, *, rotate: bool = True, backend: str | None = None) 
     check_backend(backend)
     if x.shape[-1] == 0:
         raise ValueError(f"x must have a positive last size, got shape {list(x.shape)}")
-    return library.quantize_fp8(library.Problem(detached(x), rotate, backend))
+    return library.quantize_fp8(library.Problem(x.detach(), rotate, backend))

@@ -15,7 +15,6 @@ from longspan.core.checks import (
 )
 from longspan.core.hints import TensorOrPair
 from longspan.core.offsets import INT32_MAX
-from longspan.core.operator import detached
 from longspan.core.replay import replayed
 from longspan.ops.offsets.api import causal_ranges
 from longspan.ops.select import library
@@ -75,7 +74,7 @@ def select_topk(
         raise ValueError(f"k must have at most {INT32_MAX} keys, as ids are int32, got {k.shape[0]}")
     if k_scale is not None:
         check_tensor("k_scale", k_scale, (k.shape[0],), FLOATS, q.device)
-        k_scale = detached(k_scale)
+        k_scale = k_scale.detach()
     topk = check_int("topk", topk, 1)
     if query_chunk_size is not None:
         query_chunk_size = check_int("query_chunk_size", query_chunk_size, 1)
@@ -85,7 +84,7 @@ def select_topk(
     scale = dim**-0.5 if scale is None else checked_float("scale", scale, positive=True)
 
     problem = Problem(
-        detached(q), detached(k), detached(weights), starts, ends, k_scale,
+        q.detach(), k.detach(), weights.detach(), starts, ends, k_scale,
         topk, scale, query_chunk_size, workspace_bytes, return_scores, backend,
     )  # fmt: skip
     ids, scores = library.select_topk(problem)
