@@ -13,6 +13,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from longspan.core import replay
+from longspan.core.operator import Operator
 from longspan.device import launch, ptxas
 from tests.compile.offline import stand_in_driver
 from tests.support.operators import EXAMPLES, INDICES, PLAN, Call
@@ -97,12 +98,13 @@ def differences(call):
         expected = [launches_of(call, *case) for case in cases]
     assert all(expected)
     replay.forget()
-    for way in ("looked up", "recorded", "replayed"):
+    for way in ("looked up", "recorded", "replayed", "replayed again"):
         for number, (inputs, gradients) in enumerate(cases):
             if launches_of(call, inputs, gradients) != expected[number]:
                 yield f"case {number}, {way}"
-    if not replay._tapes:
-        yield "no tape"
+    for number, case in enumerate(cases):
+        with mock.patch.object(Operator, "__call__", side_effect=AssertionError(f"case {number} has no tape")):
+            launches_of(call, *case)
     first, _ = cases[0]
     with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("it took Triton's way")):
         if launches_of(call, {name: x.clone() for name, x in first.items()}, False) != expected[0]:

@@ -16,7 +16,7 @@ from tests.support.memory import temporary_bytes
 from tests.support.operators import every_kernel_call
 from tests.support.sites import strided
 
-OFTEN = replay.RECORD_AFTER + 2
+OFTEN = 2 * replay.RECORD_AFTER + 3  # an op's calls are counted once the public function has its tape
 
 
 def repeat(function, *args, **kwargs):
@@ -50,6 +50,26 @@ def test_a_tape_runs_on_new_tensors_though_it_was_recorded_with_one_given_twice(
     assert call.runs == replay.RECORD_AFTER + 1
 
 
+def test_gradients_flow_through_recorded_and_replayed_calls(counted):
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            return a + b, a - b
+
+        @staticmethod
+        def backward(ctx, by_sum, by_difference):
+            return by_sum + by_difference, by_sum - by_difference
+
+    both = tape.one_step(Both.apply)
+    call = counted(lambda a, b: both(a[None], 3 * b)[1] + a.detach().max(0).values)
+    for _ in range(OFTEN):
+        a, b, upstream = torch.randn(4, requires_grad=True), torch.randn(4, requires_grad=True), torch.randn(1, 4)
+        result = call(a, b)
+        assert_identical(result.detach(), (a[None] - 3 * b + a.max()).detach())
+        assert_identical(torch.autograd.grad(result, (a, b), upstream), (upstream[0], -3 * upstream[0]))
+    assert call.runs < OFTEN
+
+
 X = torch.randn(4, 4)
 OTHERS = {
     "shape": (X[:3], 1),
@@ -77,18 +97,17 @@ def test_a_call_that_differs_in_anything_takes_the_long_way(counted, other):
     assert call.runs == runs + 1
 
 
-@pytest.mark.parametrize("mode", ["deterministic", "autocast", "forward_ad", "tracing", "suspended"])
+@pytest.mark.parametrize("mode", ["no_grad", "deterministic", "autocast", "forward_ad", "tracing", "suspended"])
 def test_another_mode_takes_the_long_way(counted, mode):
     call = counted(lambda x: x + 1)
     repeat(call, X)
     runs = call.runs
     if mode == "tracing":
         make_fx(call)(X)
-    elif mode == "forward_ad":
-        with forward_ad.dual_level():
-            call(X)
-    elif mode == "suspended":
-        with replay.suspended():
+    elif context := {"no_grad": torch.no_grad, "forward_ad": forward_ad.dual_level, "suspended": replay.suspended}.get(
+        mode
+    ):
+        with context():
             call(X)
     else:
         switch = torch.use_deterministic_algorithms if mode == "deterministic" else torch.set_autocast_enabled
@@ -106,7 +125,6 @@ UNFIT = {
     "branches on a value": lambda x: x + 1 if x[0, 0] > 0 else x - 1,
     "asks for the offset": lambda x: x + x.storage_offset(),
     "uses a tensor of its own": lambda x: x + X,
-    "makes two tensors at once": lambda x: x.max(0).values,
     "returns its input": lambda x: x.contiguous(),
     "is long": lambda x: sum([x] * tape.MOST_LINES),
     "runs a reference": lambda x: longspan.swiglu(x, backend="reference"),
@@ -167,6 +185,14 @@ def test_a_step_that_reads_values_is_run_each_time(counted):
     with pytest.raises(ValueError, match=r"offsets\[2\] = 2 is decreasing"):
         call(X, torch.tensor([0, 3, 2]))
     assert call.runs < OFTEN
+
+
+def test_a_launch_inside_a_step_is_not_recorded_as_well(counted):
+    launched = []
+    step = tape.one_step(lambda x: launch_on_addresses(lambda *_: launched.append(1), x) or x + 1)
+    call = counted(step)
+    repeat(call, X)
+    assert call.runs < len(launched) == OFTEN
 
 
 def test_layers_that_repeat_each_new_length_record_it_at_once(counted):

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from longspan.core import torch_private
 from longspan.core.kernels import Table
 from longspan.core.replay import OPTION_TYPES, PLAIN_TENSORS, replayed
+from longspan.core.tape import one_step
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_OR_KEYWORD
 
@@ -51,7 +52,7 @@ class Op:
 
         methods = {"forward": staticmethod(run_and_save), "backward": staticmethod(backward)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
-        self.with_autograd = function.apply
+        self.with_autograd = one_step(function.apply)
 
     def __call__(self, *args: Any) -> Any:
         dual = torch_private.may_have_tangents() and _has_tangent(args)

@@ -34,7 +34,8 @@ def replayed(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _is_suspended.get() or torch_private.is_transforming():
             return function(*args, **kwargs)
-        words = [function, torch.are_deterministic_algorithms_enabled(), torch.is_autocast_enabled(), tuple(kwargs)]
+        modes = torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), torch.is_autocast_enabled()
+        words = [function, modes, tuple(kwargs)]
         tensors: list[Tensor] = []
         try:
             suits = _describe((*args, *kwargs.values()), words, tensors)
@@ -57,11 +58,9 @@ def _describe(values: Iterable[Any], words: list[Any], tensors: list[Tensor]) ->
     for x in values:
         kind = type(x)
         if kind in PLAIN_TENSORS:
-            if (x.requires_grad and torch.is_grad_enabled()) or (not tensors and on_host(x)):
+            if (not tensors and on_host(x)) or x.is_neg() or torch_private.is_zero_without_memory(x):
                 return False
-            if x.is_neg() or torch_private.is_zero_without_memory(x):
-                return False
-            words += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
+            words += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.requires_grad
             tensors.append(x)
         elif kind in OPTION_TYPES:
             words += kind, x if x or kind is not float else str(x)  # 1 equals 1.0 and True, and 0.0 equals -0.0
@@ -106,7 +105,7 @@ def _count_or_record(
 def _with_aliases(value: Any, aliases: list[Tensor]) -> Any:
     """Each tensor as an object of its own, since where this call gives one twice the next may give two."""
     if isinstance(value, Tensor):
-        aliases.append(value.detach())
+        aliases.append(value[...] if value.requires_grad and torch.is_grad_enabled() else value.detach())
         return aliases[-1]
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)([_with_aliases(each, aliases) for each in value])

@@ -33,6 +33,7 @@ _QUESTIONS = {
     torch.promote_types,
     torch_private.is_zero_without_memory,
 }
+_ALLOCATIONS = ("new_empty", "new_zeros")
 _CONVERSIONS = {Tensor.contiguous, Tensor.to, Tensor.float}  # these do nothing where they return the tensor itself
 
 _recorder: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("recorder", default=None)
@@ -55,9 +56,9 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.device, self.code = tensors[0].device, Code()
         self.slots: dict[int, _Slot] = {}
-        self.inputs = [self._define(tensor, None, set()) for tensor in tensors]
         self.allocated: list[weakref.ref[Tensor]] = []
         self.spoiled = self.paused = self.reuses_memory = False
+        self.inputs = [self._define(tensor, None, set()) for tensor in tensors]
         self.on_stream: Callable[..., Any] = lambda device, run, *tensors: run(None, *tensors)  # until it launches
 
     def record(self, call: Callable[[], Any]) -> tuple[Any, Tape | None]:
@@ -82,16 +83,25 @@ class Recorder(TorchFunctionMode):
         return result
 
     def note_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if type(result) is not Tensor or result.device != self.device:
+        results = result if isinstance(result, tuple) and result else (result,)
+        if any(type(x) is not Tensor or x.device != self.device for x in results):
             self.spoiled = True
             return
         reads: set[str] = set()
         first: list[str] = []
-        if allocates := func.__name__ in ("new_empty", "new_zeros"):  # so that it reads no tensor but an input
+        if func.__name__ in _ALLOCATIONS:  # made from an input, so that it needs no other tensor
             first, args, kwargs = self.inputs[:1], tuple(result.shape) or ((),), {"dtype": result.dtype}
         named = [f"{key}={self._text(x, reads)}" for key, x in kwargs.items()]
         text = f"{self.code.constant(func)}({', '.join(first + [self._text(x, reads) for x in args] + named)})"
-        if (slot := self._slot_of(result)) is not None:  # it works in place
+        if results is not result:
+            self._note_result(result, func.__name__, args, text, reads)
+            return
+        self._add(Line(whole := f"t{len(self.code.lines)}", text, reads))
+        for place, each in enumerate(results):
+            self._note_result(each, "", args, f"{whole}[{place}]", {whole})
+
+    def _note_result(self, result: Tensor, function: str, args: tuple[Any, ...], text: str, reads: set[str]) -> None:
+        if (slot := self._slot_of(result)) is not None:  # the call works in place
             self.spoiled |= result.data_ptr() != slot.recorded_address
             self._add(Line(None, text, reads))
         elif args and isinstance(args[0], Tensor) and _storage_of(args[0]) == _storage_of(result):
@@ -99,7 +109,8 @@ class Recorder(TorchFunctionMode):
         else:
             self.reuses_memory |= any(earlier() is None for earlier in self.allocated)
             self.allocated.append(weakref.ref(result))
-            self._define(result, text, reads, allocates, result.nbytes if func.__name__ == "new_empty" else None)
+            room = result.nbytes if function == "new_empty" else None
+            self._define(result, text, reads, function in _ALLOCATIONS, room)
 
     def note_launch(self, launcher: Any, grid: tuple[int, ...], values: Iterable[Any]) -> None:
         reads: set[str] = set()
@@ -120,7 +131,7 @@ class Recorder(TorchFunctionMode):
             owner, line = base.owner, Line(address, f"{base.address} + {offset}", {base.address}, optional=True)
         else:
             owner, line = name, Line(address, f"{name}.data_ptr()", {name}, optional=True, room=room)
-        self.code.lines.append(line)
+        self._add(line)
         self.slots[id(tensor)] = _Slot(weakref.ref(tensor), name, address, owner, tensor.data_ptr())
         return name
 
@@ -166,13 +177,13 @@ def note_launch(on_stream: Callable[..., Any], launcher: Any, grid: tuple[int, .
 
     The tape then runs as `on_stream(device, run, *tensors)`, which calls `run(stream, *tensors)`.
     """
-    if (recorder := _recorder.get()) is not None and not recorder.spoiled:
+    if (recorder := _recorder.get()) is not None and not (recorder.spoiled or recorder.paused):
         recorder.on_stream = on_stream
         recorder.note_launch(launcher, grid, values)
 
 
 def one_step(function: Function) -> Function:
-    """Tapes call `function` itself, so it may read values. Its result's layout must not depend on them."""
+    """Tapes call `function` itself, so it may do anything. Its results' layout must follow from the signature."""
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
