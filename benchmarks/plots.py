@@ -25,6 +25,8 @@ def _bars(axes: Axes, pairs: list[tuple[Row, str]], title: str) -> None:
 def speed_ups(rows: list[Row]) -> Figure:
     against_peers, against_baselines = [], []
     for row in rows:
+        if row["operator"] == "eager":  # its SDPA is a yardstick, and does other work
+            continue
         names = sorted(rivals(row["results"]), key=lambda name: row["results"][name]["ms"])
         if peers := [name for name in names if name not in BASELINES]:
             against_peers.append((row, peers[0]))

@@ -16,6 +16,7 @@ from triton.runtime.errors import OutOfResources
 import longspan
 from benchmarks.timing import alternate
 from benchmarks.trial import backward_of, randn
+from longspan.core import replay
 from longspan.ops.attention import configs as attention_configs
 from longspan.ops.select import configs as select_configs
 
@@ -71,6 +72,7 @@ def _under(sweep: Sweep, candidate: Any, run: Callable[[], Any]) -> Callable[[],
     def patched() -> Any:
         shipped = sweep.configs.config_for
         changed = {sweep.field: candidate}
+        replay.forget()  # a tape would keep another candidate's tiles
         with mock.patch.object(sweep.configs, "config_for", lambda *key: dataclasses.replace(shipped(*key), **changed)):
             return run()
 

@@ -46,6 +46,14 @@ def seeded_and_poisoned(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_tapes():
+    """A test may patch what an earlier one's calls were recorded with."""
+    from longspan.core import replay
+
+    replay.forget()
+
+
+@pytest.fixture(autouse=True)
 def gpu_memory_returned():
     """Parallel workers share one GPU, so none may keep a large test's memory."""
     yield

@@ -12,6 +12,7 @@ import torch
 import triton
 
 import longspan
+from longspan.ops.offsets import triton_kernels
 from tests.compile.offline import pretend, stop_after_the_front_end
 
 HALVES, YES_NO = (torch.bfloat16, torch.float16), (False, True)
@@ -108,6 +109,14 @@ def elementwise():
             longspan.quantize_fp8(empty(4, 128, dtype=dtype), rotate=rotate, backend="triton")
 
 
+def offsets():
+    """Offsets on the CPU reach no kernel, so these are launched directly."""
+    bounds, spans = torch.zeros(3, dtype=torch.int32), torch.zeros(2, 2, dtype=torch.int32)
+    for first, second in itertools.product((bounds, spans.long()), (None, bounds.long(), spans)):
+        triton_kernels.fill_ordered([bounds, spans], first, 9, second, 9)
+    triton_kernels.fill_ranges(bounds, bounds, bounds, 0)
+
+
 def jit_functions():
     names = [module.name for module in pkgutil.walk_packages(longspan.__path__, "longspan.")]
     modules = [importlib.import_module(name) for name in names if name.startswith(("longspan.ops", "longspan.device"))]
@@ -128,7 +137,7 @@ def branches(function):
 if __name__ == "__main__":
     pretend("sm_90")
     traced = stop_after_the_front_end()
-    for calls in (attention, sparse_mla, select, indexer_loss, elementwise):
+    for calls in (attention, sparse_mla, select, indexer_loss, elementwise, offsets):
         calls()
     for function in jit_functions():
         for node in branches(function):

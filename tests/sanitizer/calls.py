@@ -34,9 +34,11 @@ SELECT = ("select_topk", "long_rows")
 GROUPS = {
     "sparse_mla": Group("triton", ("sparse_mla",), ("ops.sparse_mla.triton", "device.merge", "device.scatter")),
     "dense_indexer_loss": Group(
-        "triton", ("dense_indexer_loss",), ("ops.indexer_loss.triton_dense", "ops.indexer_loss.triton_target")
+        "triton",
+        ("dense_indexer_loss",),
+        ("ops.indexer_loss.triton_dense", "ops.indexer_loss.triton_divergence", "ops.indexer_loss.triton_target"),
     ),
-    "select_topk": Group("triton", SELECT, ("ops.select.triton",)),
+    "select_topk": Group("triton", SELECT, ("ops.select.triton", "ops.offsets")),
     "hopper_attention": Group("hopper", ("attention", "decoding"), HOPPER_ATTENTION),
     "hopper_select_topk": Group("hopper", SELECT, ("ops.select.hopper",)),
     "hopper_sparse_mla": Group("hopper", ("sparse_mla",), ("ops.sparse_mla.hopper", "device.hopper_sums")),

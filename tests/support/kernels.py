@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 import longspan
+from longspan.core import replay
 
 
 @functools.cache
@@ -31,12 +32,16 @@ def launches():
     """Yields the growing set of the compiled kernels that are launched, named as by `entry_kernels`."""
     from triton import JITFunction
 
+    from longspan.device import launch
+
     launched, run = set(), JITFunction.run
 
     def recorded(self, *args, **options):
         launched.add(f"{self.fn.__module__}.{self.fn.__name__}".removeprefix("longspan."))
         return run(self, *args, **options)
 
+    replay.forget()
+    launch._variants.clear()  # so that each kernel's next launch goes through Triton
     with mock.patch.object(JITFunction, "run", recorded):
         yield launched
 

@@ -13,6 +13,7 @@ from longspan.ops.attention.problem import Problem
 # The decoding kernel runs where the others' tiles of queries would be part empty, or too few to fill the GPU.
 PREFILL_TILE, FULL_GRID = 128, 128  # queries; programs
 KEYS_PER_QUERY = 8  # at least, or splitting the keys gains little
+FEW_KEYS = 512
 
 
 def _portable_limits(problem: Problem) -> str | None:
@@ -50,12 +51,19 @@ def _narrow_or_empty(problem: Problem) -> str | None:
     return None if problem.q.numel() and problem.k.numel() else "its copies need at least one query and one key"
 
 
+def _tiny(problem: Problem) -> str | None:
+    tokens, heads, _ = problem.q.shape
+    if problem.backend is None and problem.k.shape[-3] <= FEW_KEYS and tokens * heads <= PREFILL_TILE * FULL_GRID:
+        return "so small a call takes the host longer than the GPU, and the portable kernel is quicker to launch"
+    return None
+
+
 PORTABLE, HOPPER = (_portable_limits,), (_portable_limits, _hopper_limits)
 FORWARD = Table(
     "attention",
     __package__,
     Kernel("triton_decode", "triton", PORTABLE, _not_decoding),
-    Kernel("hopper_forward", "hopper", HOPPER, _narrow_or_empty),
+    Kernel("hopper_forward", "hopper", HOPPER, lambda problem: _narrow_or_empty(problem) or _tiny(problem)),
     Kernel("triton_forward", "triton", PORTABLE),
 )
 BACKWARD = Table(

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longspan.core.sinks import merged_sink
+from longspan.core.sinks import sink_for_kernel
 from longspan.device.maths import INFINITY, LOG2_E, dot, tanh
 from longspan.device.softmax import advance_softmax, finish_softmax
 from longspan.device.storage import tokens_in_span
@@ -99,7 +98,7 @@ def _forward_kernel(
                 state, scoring, query_tile, k, v, band, rows, start, stop, DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, edge
             )
 
-    sink_logit = -INFINITY if sink is None else tl.load(sink + head)
+    sink_logit = -INFINITY if sink is None else tl.load(sink + head).to(tl.float32)
     output, row_lse = finish_rows(state, sink_logit)
     out += (queries.start * heads + head) * VALUE_DIM
     store_tile(out, heads * VALUE_DIM, first, queries.length, output, VALUE_DIM)
@@ -112,5 +111,5 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     slots, plan = query_work(problem, tiles.queries)
     launch_on(
         _forward_kernel, slots * problem.q.shape[1], problem, tiles,
-        out, lse, merged_sink(problem.sink, torch.float32), slots, plan, POSITIVE_SCALE=problem.scale > 0,
+        out, lse, sink_for_kernel(problem.sink), slots, plan, POSITIVE_SCALE=problem.scale > 0,
     )  # fmt: skip
