@@ -35,6 +35,11 @@ def is_recording() -> bool:
     return _mode_count() > 0 and any(mode.is_infra_mode() or isinstance(mode, _CHECKPOINT_MODES) for mode in _modes())
 
 
+def is_transforming() -> bool:
+    """Whether a call may have to go through the dispatcher, whatever its tensors are."""
+    return not CAN_BYPASS_DISPATCHER or is_recording() or may_have_tangents()
+
+
 def may_have_tangents() -> bool:
     """False outside forward-mode differentiation, where no tensor needs to be looked at."""
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0

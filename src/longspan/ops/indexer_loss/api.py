@@ -5,12 +5,14 @@ from torch import Tensor
 
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, INDICES, check_flag, check_not_empty, check_tensor, checked_float
+from longspan.core.replay import replayed
 from longspan.core.sinks import checked_sink
 from longspan.core.torch_private import name_of_group
 from longspan.ops.indexer_loss import library
 from longspan.ops.indexer_loss.problem import Problem
 
 
+@replayed
 def indexer_loss(
     index_q: Tensor,
     index_k: Tensor,

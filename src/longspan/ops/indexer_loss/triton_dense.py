@@ -26,7 +26,7 @@ from longspan.ops.indexer_loss.triton_divergence import (
     SUM,
     cross_terms,
     finish_loss,
-    new_statistics,
+    load_maximum_and_sum,
     score_gradient,
 )
 from longspan.ops.indexer_loss.triton_target import fill_target, with_lse
@@ -51,7 +51,7 @@ def _dense_score_kernel(
     row_weights = row_addresses(indexer.weights, tl.minimum(row, rows - 1))
     if statistics is not None:
         own = statistics + (row * SPLITS + split) * STATISTICS
-        running_max, running_sum = tl.load(own + MAXIMUM, row < rows, 0.0), tl.load(own + SUM, row < rows, 0.0)
+        running_max, running_sum = load_maximum_and_sum(own, row < rows)
     else:
         row_lse, row_mass = tl.load(score_lse + row, row < rows, 0.0), tl.load(mass + row, row < rows, 0.0)
 
@@ -142,7 +142,7 @@ class Chunks:
 
 def forward(problem: Problem, results: Results) -> None:
     chunks = Chunks(with_lse(problem, results.lse))
-    statistics = new_statistics(problem.q, chunks.config.dense_scores.splits)
+    statistics = results.loss.new_zeros(len(problem.q), chunks.config.dense_scores.splits, STATISTICS.value)
     for rows in chunks.rows:
         for keys, part in chunks.panels(rows):
             chunks.score(part, keys.start, statistics[rows], None, None)
