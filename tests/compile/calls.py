@@ -72,6 +72,10 @@ def indexer_loss(architecture):
         for keys in ({"indices": ids}, {"starts": bounds, "ends": bounds}):
             loss = longspan.indexer_loss(*operands, **keys, scale=0.1, sink=empty(heads), lse=lse, backend="triton")
             loss.backward(loss.detach())
+            if (architecture, dtype, dim) == ("sm_90", torch.bfloat16, 128):  # the tiles for pools and groups
+                teacher = empty(256, 16, 256, dtype=dtype), empty(1024, 2, 256, dtype=dtype)
+                options = {"scale": 0.1, "pool_size": 4, "lse": empty(256, 16), "backend": "triton"}
+                longspan.indexer_loss(*operands[:3], *teacher, **keys, **options)
         yield dtype, dim
 
 

@@ -102,6 +102,10 @@ def indexer_loss():
         options = stage | extra | {"deterministic": deterministic, "backend": "triton"}
         loss = longspan.indexer_loss(*operands, scale=0.1, **options)
         loss.backward(loss.detach())
+    for stage in stages:  # pools of 4, and two groups
+        shapes = ((256, 4, 128), (256, 128), (256, 4), (256, 16, 256), (1024, 2, 256))
+        operands = [empty(*shape, dtype=torch.bfloat16) for shape in shapes]
+        longspan.indexer_loss(*operands, scale=0.1, pool_size=4, **stage, backend="triton")
 
 
 def elementwise():

@@ -30,6 +30,15 @@ def arguments(site, stage, tokens=6, keys=48, topk=16, index=(2, 32), attention=
     return call | {"starts": site.ints(starts), "ends": site.ints(ends)}
 
 
+def pooled_arguments(site, stage, pool_size, groups, tokens=6, pools=48, *args, **sizes):
+    """Pools lie anywhere. They overlap, and two hang over the ends of the keys."""
+    call, keys = arguments(site, stage, tokens, pools, *args, **sizes), pools * pool_size + 7
+    first = torch.randint(keys - pool_size, (pools,))
+    first[pools // 2 - 1], first[pools // 2] = -1, keys - 1
+    kv = site.randn(keys, groups, call["q"].shape[2], dtype=call["q"].dtype)
+    return call | {"kv": kv, "pool_size": pool_size, "pool_starts": site.ints(first)}
+
+
 def exact_lse(call):
     options = {name: x for name, x in call.items() if name not in (*TRAINED, "q", "kv", "index_scale")}
     return attention_probabilities(call["q"].double(), call["kv"].double(), **options)[1].float()

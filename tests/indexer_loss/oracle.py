@@ -15,16 +15,23 @@ def _slots(keys, indices, starts, ends):
     return ids.clamp(0, keys - 1), (ids >= 0) & (ids < keys)
 
 
-def attention_probabilities(q, kv, *, scale, indices=None, starts=None, ends=None, sink=None):
+def attention_probabilities(
+    q, kv, *, scale, indices=None, starts=None, ends=None, sink=None, pool_size=1, pool_starts=None
+):
     """[S, H, slots], and the log-sum-exp."""
-    key, used = _slots(len(kv), indices, starts, ends)
-    logits = (torch.einsum("thd,jd->thj", q, kv[:, 0]) * scale).take_along_dim(key[:, None], 2)
-    return softmax_with_sinks(logits.masked_fill(~used[:, None], -torch.inf), sink)
+    logits = torch.einsum("tghd,jgd->tghj", q.unflatten(1, (kv.shape[1], -1)), kv).flatten(1, 2) * scale
+    pool_starts = torch.arange(len(kv), device=q.device) if pool_starts is None else pool_starts
+    pool, used = _slots(len(pool_starts), indices, starts, ends)
+    key = pool_starts.long()[pool, None] + torch.arange(pool_size, device=q.device)
+    key, used = key.flatten(1), (used[..., None] & (key >= 0) & (key < len(kv))).flatten(1)
+    logits = logits.take_along_dim(key.clamp(0, len(kv) - 1)[:, None], 2)
+    probabilities, lse = softmax_with_sinks(logits.masked_fill(~used[:, None], -torch.inf), sink)
+    return probabilities.unflatten(2, (-1, pool_size)).sum(3), lse
 
 
 def dense_loss(index_q, index_k, weights, q, kv, *, index_scale=None, **options):
     dtype = index_q.dtype
-    key, used = _slots(len(kv), *map(options.get, ("indices", "starts", "ends")))
+    key, used = _slots(len(index_k), *map(options.get, ("indices", "starts", "ends")))
     target = attention_probabilities(q.to(dtype), kv.to(dtype), **options)[0].sum(1).detach()
     p = (target / target.sum(1, keepdim=True)).where(used, 0)
     scores = dense_scores(index_q, index_k, weights, index_scale, dtype=dtype).gather(1, key)

@@ -1,9 +1,9 @@
-"""The indexer loss at GLM's shape, on a GPU."""
+"""The indexer loss at the models' shapes, on a GPU."""
 
 import pytest
 import torch
 
-from tests.indexer_loss.cases import arguments, both_stages, check, everything, exact_lse
+from tests.indexer_loss.cases import arguments, both_stages, check, everything, exact_lse, pooled_arguments
 from tests.indexer_loss.oracle import dense_loss
 from tests.support.compare import assert_accurate
 from tests.support.memory import temporary_bytes
@@ -21,6 +21,19 @@ def test_glm_heads(stage):
     call |= {name: (call[name] * 8).round() / 8 for name in ("index_q", "index_k")}
     check(GPU, call)
     check(GPU, call, lse=exact_lse(call), deterministic=True)
+
+
+@both_stages
+@pytest.mark.parametrize(
+    ("pool_size", "groups", "topk", "index", "attention"),
+    [(16, 1, 128, (32, 128), (64, 512)), (4, 2, 512, (4, 128), (16, 256))],
+    ids=["glm5_next", "qwen4"],
+)
+def test_pooled_models(stage, pool_size, groups, topk, index, attention):
+    sizes = GLM | {"index": index, "attention": attention}
+    call = pooled_arguments(GPU, stage, pool_size, groups, 150, 2400 // pool_size, topk, **sizes)
+    call |= {name: (call[name] * 8).round() / 8 for name in ("index_q", "index_k")}
+    check(GPU, call)
 
 
 @pytest.mark.parametrize(("stage", "tokens"), [("sparse", 163_840), ("dense", 65_536)])

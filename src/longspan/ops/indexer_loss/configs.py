@@ -1,6 +1,6 @@
 """Tile tables for the Triton indexer-loss kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from longspan.core.tables import look_up
 
@@ -69,6 +69,11 @@ TUNED = {
 
 def target_config_for(architecture: str, element_bytes: int) -> TargetConfig:
     return TUNED_TARGET.get((architecture, element_bytes), PORTABLE_TARGET[element_bytes])
+
+
+def for_pools_or_groups(tiles: Tiles) -> Tiles:
+    """A smaller target tile: a list of pools is short, and a group's few heads leave more sums in registers."""
+    return replace(tiles, rows=min(tiles.rows, 128), keys=min(tiles.keys, 128))
 
 
 def config_for(architecture: str, element_bytes: int, head_dim: int) -> Config:

@@ -1,5 +1,6 @@
 """The indexer loss's kernels, and the op that runs them."""
 
+import torch
 from torch import Tensor
 
 from longspan.core.backends import MAX_TOKENS, limit_obstacle
@@ -18,7 +19,7 @@ def _portable_limits(problem: Problem) -> str | None:
     too_large = limit_obstacle(
         ("an indexer head count", index_q.shape[1], 128),
         ("an indexer head dim", index_q.shape[2], 256),
-        ("a token count", max(index_q.shape[0], kv.shape[0]), MAX_TOKENS - 1),
+        ("a token count", max(index_q.shape[0], problem.index_k.shape[0], kv.shape[0]), MAX_TOKENS - 1),
     )
     return triton_obstacle(index_q) or triton_obstacle(kv) or too_large
 
@@ -38,7 +39,11 @@ KERNELS = Table(
 
 
 def _prepared(problem: Problem) -> Problem:
-    """With ranges contiguous and on the tensors' device, and `lse` in the compute dtype."""
+    """With ranges and pools contiguous and on the tensors' device, and `lse` in the compute dtype."""
+    if problem.pool_starts is not None:
+        problem = problem._replace(pool_starts=problem.pool_starts.contiguous())
+    elif (size := problem.pool_size) > 1:
+        problem = problem._replace(pool_starts=torch.arange(len(problem.index_k), device=problem.device) * size)
     if problem.starts is not None and problem.ends is not None:
         starts, ends = (upload(bound, problem.device).contiguous() for bound in (problem.starts, problem.ends))
         problem = problem._replace(starts=starts, ends=ends)

@@ -16,12 +16,14 @@ class Problem(NamedTuple):
     index_k: Tensor  # [Sk, Di]
     weights: Tensor  # [S, Hi]
     q: Tensor  # [S, H, D]
-    kv: Tensor  # [Sk, 1, D]
+    kv: Tensor  # [Sk, G, D]; with pools it has its own length
     indices: Tensor | None  # [S, 1, K] in the sparse stage
     starts: Tensor | None  # [S] in the dense stage
     ends: Tensor | None
+    pool_starts: Tensor | None  # [Sk]. Backends get None only if each index key stands for the same row of kv
     sink: Tensor | None  # [n, H]
     lse: Tensor | None  # [S, H]
+    pool_size: int
     scale: float
     index_scale: float
     head_group: str | None  # a process group's name, since an op's arguments cannot be objects
@@ -38,7 +40,12 @@ class Problem(NamedTuple):
 
     @property
     def empty(self) -> bool:
-        return len(self.q) == 0 or len(self.kv) == 0 or (self.indices is not None and self.indices.shape[2] == 0)
+        no_slots = self.indices is not None and self.indices.shape[2] == 0
+        return no_slots or 0 in (len(self.q), len(self.index_k), len(self.kv))
+
+    @property
+    def group_heads(self) -> int:
+        return self.q.shape[1] // self.kv.shape[1]
 
     def sum_over_ranks(self, target: Tensor) -> None:
         if self.head_group is not None:

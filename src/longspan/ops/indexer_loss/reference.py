@@ -18,13 +18,13 @@ HEAD_BLOCK = 8
 
 class Chunk(NamedTuple):
     rows: Tensor | slice
-    keys: Tensor | slice  # each row's own ids [rows, slots], or the span that all the rows share
+    keys: Tensor | slice  # each row's own ids [rows, slots], or the span or ids that all the rows share
     hidden: Tensor  # [rows, slots]
 
     def take(self, table: Tensor, dtype: torch.dtype) -> Tensor:
         """[rows, slots, dim] with zeros at padding, or [slots, dim]."""
         taken = table[self.keys].to(dtype)
-        return taken if isinstance(self.keys, slice) else taken.masked_fill_(self.hidden[..., None], 0)
+        return taken if taken.dim() == 2 else taken.masked_fill_(self.hidden[..., None], 0)
 
     def add_key_gradient(self, total: Tensor, grad_dots: Tensor, queries: Tensor) -> None:
         if isinstance(self.keys, slice):
@@ -40,16 +40,16 @@ class Chunk(NamedTuple):
 
 def _chunks(problem: Problem) -> Iterator[Chunk]:
     """All ranks of a `head_group` must cut alike, so attention's head count, which may differ, plays no part."""
-    indices, keys = problem.indices, len(problem.kv)
+    indices, keys, elements = problem.indices, len(problem.index_k), CHUNK_ELEMENTS // problem.pool_size
     if indices is None:
         starts, ends = problem.starts, problem.ends
         assert starts is not None and ends is not None
-        for rows, span in chunks_of_ranges(starts, ends, keys, MOST_ROWS, CHUNK_ELEMENTS // HEAD_BLOCK):
+        for rows, span in chunks_of_ranges(starts, ends, keys, MOST_ROWS, elements // HEAD_BLOCK):
             key = torch.arange(span.start, span.stop, device=starts.device)
             yield Chunk(rows, span, (key < starts[rows, None]) | (key >= ends[rows, None]))
         return
     widest = max(problem.kv.shape[2], problem.index_k.shape[1], HEAD_BLOCK)
-    step = min(max(CHUNK_ELEMENTS // (indices.shape[2] * widest), 1), MOST_ROWS)
+    step = min(max(elements // (indices.shape[2] * widest), 1), MOST_ROWS)
     for first in range(0, len(problem.q), step):
         ids = indices[first : first + step, 0].long()
         hidden = (ids < 0) | (ids >= keys)
@@ -60,13 +60,32 @@ def _head_blocks(queries: Tensor) -> list[slice]:
     return [slice(first, first + HEAD_BLOCK) for first in range(0, queries.shape[1], HEAD_BLOCK)]
 
 
+def _pool_members(problem: Problem, chunk: Chunk) -> Chunk:
+    """The chunk with a slot for each of attention's keys. Those of a pool are neighbours."""
+    if problem.pool_starts is None:
+        return chunk
+    member = torch.arange(problem.pool_size, device=problem.device)
+    ids = (problem.pool_starts[chunk.keys].long()[..., None] + member).flatten(-2)
+    outside = (ids < 0) | (ids >= len(problem.kv))
+    hidden = chunk.hidden.repeat_interleave(problem.pool_size, 1) | outside
+    return Chunk(chunk.rows, ids.masked_fill(outside, 0), hidden)
+
+
+def _logits(problem: Problem, chunk: Chunk) -> Iterator[tuple[slice, Tensor]]:
+    """A few heads of one group, and their logits [rows, heads, slots]."""
+    for group in range(problem.kv.shape[1]):
+        keys, end = chunk.take(problem.kv[:, group], problem.dtype), (group + 1) * problem.group_heads
+        for first in range(group * problem.group_heads, end, HEAD_BLOCK):
+            heads = slice(first, min(first + HEAD_BLOCK, end))
+            logits = exact_matmul(problem.q[chunk.rows, heads].to(keys.dtype), keys.mT).mul_(problem.scale)
+            yield heads, logits.masked_fill_(chunk.hidden[:, None], -torch.inf)
+
+
 def _target(problem: Problem, chunk: Chunk, lse_out: Tensor | None = None) -> Tensor:
-    """Attention's probabilities, summed over heads and ranks. Without `problem.lse`, fills `lse_out`."""
-    keys, sink = chunk.take(problem.kv[:, 0], problem.dtype), merged_sink(problem.sink, problem.dtype)
-    target = keys.new_zeros(chunk.hidden.shape)
-    for heads in _head_blocks(problem.q):
-        logits = exact_matmul(problem.q[chunk.rows, heads].to(keys.dtype), keys.mT).mul_(problem.scale)
-        logits.masked_fill_(chunk.hidden[:, None], -torch.inf)
+    """Attention's probabilities, summed over heads, pools and ranks. Without `problem.lse`, fills `lse_out`."""
+    members, sink = _pool_members(problem, chunk), merged_sink(problem.sink, problem.dtype)
+    target = problem.q.new_zeros(members.hidden.shape, dtype=problem.dtype)
+    for heads, logits in _logits(problem, members):
         if problem.lse is not None:
             lse = problem.lse[chunk.rows, heads]
         else:
@@ -74,7 +93,8 @@ def _target(problem: Problem, chunk: Chunk, lse_out: Tensor | None = None) -> Te
             lse = logits.logsumexp(2) if sink is None else logits.logsumexp(2).logaddexp(sink[heads])
             lse_out[chunk.rows, heads] = lse
         target += softmax_share(logits, lse[..., None]).sum(1)
-    problem.sum_over_ranks(target.masked_fill_(chunk.hidden, 0))
+    target = target.masked_fill_(members.hidden, 0).unflatten(1, (-1, problem.pool_size)).sum(2)
+    problem.sum_over_ranks(target)
     return target
 
 

@@ -109,7 +109,7 @@ class Chunks:
         tokens, heads, dim = index_q.shape
         self.problem = problem
         self.config = configs.config_for(target_of(index_q.device).architecture, index_q.element_size(), dim)
-        panel = _even_step(len(problem.kv), configs.PANEL)
+        panel = _even_step(len(problem.index_k), configs.PANEL)
         # The backward also keeps a row's gradients in float32.
         row_bytes = 4 * panel + 4 * heads * (dim + 4)
         step = _even_step(tokens, configs.WORKSPACE_BYTES // row_bytes)
@@ -121,9 +121,13 @@ class Chunks:
         problem, panel = self.problem, self.workspace.shape[1]
         names = ("index_q", "weights", "q", "starts", "ends", "lse")
         chunk = problem._replace(**{name: getattr(problem, name)[rows] for name in names})
-        for first in range(0, len(problem.kv), panel):
+        for first in range(0, len(problem.index_k), panel):
             keys = slice(first, first + panel)
-            part = chunk._replace(index_k=problem.index_k[keys], kv=problem.kv[keys])
+            part = chunk._replace(index_k=problem.index_k[keys])
+            if problem.pool_starts is None:
+                part = part._replace(kv=problem.kv[keys])
+            else:
+                part = part._replace(pool_starts=problem.pool_starts[keys])
             fill_target(part, self.workspace[: len(part.q)], first)
             yield keys, part
 
