@@ -17,6 +17,7 @@ from benchmarks.trial import OURS, Trial
 
 CHECKED_TOKENS, NEW_TOKENS, SHORT_DOCUMENT = 4096, 32, 2048
 BYTES, GLM_VOCABULARY = 256, 154_880
+DEEPSEEK_V4_VOCABULARY = 129_280
 
 
 def reduced_glm(vocabulary: int) -> Any:
@@ -25,7 +26,7 @@ def reduced_glm(vocabulary: int) -> Any:
     return train_glm.reduced_glm("cuda", vocabulary=vocabulary)
 
 
-def _from_config(model_type: str, **sizes: int) -> Any:
+def _from_config(model_type: str, **sizes: Any) -> Any:
     import transformers
 
     config = transformers.AutoConfig.for_model(model_type, use_cache=False, **sizes)
@@ -44,6 +45,16 @@ def reduced_llama(vocabulary: int) -> Any:
     """Eight layers that are 4,096 wide, with 32 heads over 8 key heads of 128."""
     sizes = {"num_key_value_heads": 8, "intermediate_size": 14_336, "max_position_embeddings": 131_072}
     return _from_config("llama", vocab_size=vocabulary, num_hidden_layers=8, **sizes)
+
+
+def reduced_deepseek_v4(vocabulary: int) -> Any:
+    """DeepSeek-V4-Flash's own widths, indexer and six experts a token, in one layer of each type with 8 experts."""
+    kinds = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+    layers = {"num_hidden_layers": 3, "layer_types": kinds, "mlp_layer_types": ["hash_moe", "moe", "moe"]}
+    model = _from_config("deepseek_v4", vocab_size=vocabulary, n_routed_experts=8, **layers)
+    routes = model.model.layers[0].mlp.gate.tid2eid  # a checkpoint brings this table; a new model's is all zeros
+    routes.copy_(torch.rand(vocabulary, 8, device=routes.device).argsort(1)[:, : routes.shape[1]])
+    return model
 
 
 class Recipe(NamedTuple):
@@ -283,6 +294,13 @@ def _glm(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]:
     return 1024 * thousands, partial(trials, recipe=GLM, stock=stock, indexer_loss=thousands in (16, 128))
 
 
+def _deepseek_v4(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]:
+    """Stock has only eager attention for it."""
+    recipe = Recipe(reduced_deepseek_v4, DEEPSEEK_V4_VOCABULARY, fused_loss=True)
+    stock = ("eager",) if thousands <= 10 else ()
+    return 1024 * thousands, partial(trials, recipe=recipe, stock=stock, indexer_loss=thousands == 128)
+
+
 CASES = {
     "gpt-oss-8K": (8192, partial(trials, recipe=Recipe(reduced_gpt_oss), stock=("flex_attention", "eager"))),
     "llama-16K": (16_384, partial(trials, recipe=LLAMA, stock=("sdpa",))),
@@ -290,6 +308,7 @@ CASES = {
     "glm-1M-8-ranks": (2**20, partial(share_trials, recipe=GLM, ranks=8)),
     "glm-16K-bytes": (16_384, partial(varied_trials, recipe=Recipe(reduced_glm))),
     "glm-128K-bytes": (131_072, partial(trials, recipe=Recipe(reduced_glm))),
+    **{f"deepseek-v4-{thousands}K": _deepseek_v4(thousands) for thousands in (4, 6, 8, 10, 32, 128)},
     "llama-generate": (4096, partial(generation_trials, recipe=LLAMA)),
     "glm-generate": (4096, partial(generation_trials, recipe=Recipe(reduced_glm, tolerance=0.1))),
 }

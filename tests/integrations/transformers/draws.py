@@ -118,6 +118,8 @@ def model_of(case):
     model = stock_model(case.family)
     if case.autocast:
         everything = {"index_topk": 64, "num_experts_per_tok": getattr(model.config, "num_local_experts", 4)}
+        if hasattr(model.config, "hc_mult"):  # with two clamped MLPs a layer, crossing the limit would too
+            everything["swiglu_limit"] = 100.0
         model = stock_model(case.family, **{k: x for k, x in everything.items() if hasattr(model.config, k)})
     return model
 
@@ -126,7 +128,7 @@ def targets_of(model):
     """Some of the linear layers whose calls a patch may change: attention's, the indexers' and the head."""
     layers = [name for name, module in model.named_modules() if type(module) is nn.Linear and ".mlp." not in name]
     kinds = sorted({name.split(".")[-1] for name in layers})
-    return sorted({"o_proj", *(kind for kind in kinds if torch.rand(()) < 0.5)})
+    return sorted({"o_proj" if "o_proj" in kinds else "o_b_proj", *(kind for kind in kinds if torch.rand(()) < 0.5)})
 
 
 def adapted(model, method, targets):

@@ -15,7 +15,7 @@ from longspan.integrations.transformers.releases import tiny_config
 
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
 
-sparse_families = pytest.mark.parametrize("family", SPARSE)
+sparse_families = pytest.mark.parametrize("family", [name for name in SPARSE if name != "deepseek_v4"])  # it has no MLA
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "gpt_oss", "gemma2", "llama"])
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -68,7 +68,11 @@ def with_gradients(model, logits):
 
 
 def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    """A hyper-connection's few scales go with its biases. Each is a sum that cancels, and has no size of its own."""
+    found = {name: parameter.grad for name, parameter in model.named_parameters()}
+    for name in [name for name in found if name.endswith(("_hc.scale", ".hc_scale")) and found[name] is not None]:
+        found[name] = torch.cat([found[name], found[name.removesuffix("scale") + "base"]])
+    return found
 
 
 def assert_same(actual, expected):

@@ -10,6 +10,7 @@ import os
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 import longspan
 from longspan.integrations.transformers import dsa_attention
@@ -71,6 +72,8 @@ def plain_calls(case, batch):
             places = (numbers == number).nonzero()[:, 0]
             rows, slots = slice(row, row + 1), slice(int(places[0]), int(places[-1]) + 1)
             positions = places[None] if batch.positions is None else batch.positions[rows, slots]
+            if batch.positions is None and case.family == "deepseek_v4":  # its pooled keys' positions begin at 0
+                positions = None
             yield call(case, batch, rows, slots, attention_mask=batch.mask[rows, slots], position_ids=positions)
 
 
@@ -113,7 +116,7 @@ def results(model, case, batch, calls, autocast=False, fused_loss=False):
 
 
 def _copied(cache):
-    held = [x for layer in cache.layers for x in vars(layer).values() if isinstance(x, torch.Tensor)]
+    held = [x for layer in cache.layers for x in tree_leaves(vars(layer)) if isinstance(x, torch.Tensor)]
     return copy.deepcopy(cache, {id(x): x.detach().clone() for x in held})
 
 

@@ -74,6 +74,14 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _WINDOW: dict[str, Any] = {"sliding_window": 6}
 _QWEN_WINDOW = _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
 _FINAL_CAP = {"final_logit_softcapping": 2.0}
+_DEEPSEEK_V4 = _WINDOW | {
+    "num_hidden_layers": 3, "num_key_value_heads": 1, "q_lora_rank": 16, "partial_rotary_factor": 0.5,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 5},
+    "index_topk": 3, "index_n_heads": 16, "index_head_dim": 16, "o_groups": 2, "o_lora_rank": 8,
+    "mlp_layer_types": ["moe"] * 3, "n_routed_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5,
+    "hc_mult": 2, "hc_sinkhorn_iters": 2, "rope_parameters": _YARN,
+}  # fmt: skip
 
 FAMILIES = {
     "glm_moe_dsa": Family(
@@ -88,6 +96,9 @@ FAMILIES = {
         module=".deepseek_v32",
         sparse=True,
         oldest=(5, 26),
+    ),
+    "deepseek_v4": Family(
+        _DEEPSEEK_V4, module=".deepseek_v4", sparse=True, pipelines=False, llama_norm=False, oldest=(5, 27)
     ),
     "gpt_oss": Family(
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
