@@ -112,7 +112,8 @@ class PooledAttention(nn.Module):
         shape, cos, sin = tokens.latent.shape[:2], tokens.cos, tokens.sin
         q = self.q_b_norm(self.q_b_proj(tokens.latent).unflatten(2, (-1, self.head_dim)))
         q = rotated([q], cos, sin).flatten(0, 1).to(keys.table.dtype)
-        window, starts, ends, ids, index_q, weights = (x if x is None else x.flatten(0, 1) for x in tokens[3:])
+        flat: list[Any] = [x if x is None else x.flatten(0, 1) for x in by_token[3:]]
+        window, starts, ends, ids, index_q, weights = flat
         if ids is not None or starts is None:
             out, lse = self._on_ids(keys, q, window, ids)
         else:

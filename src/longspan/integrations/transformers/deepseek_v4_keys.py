@@ -36,6 +36,10 @@ class Stream(NamedTuple):
     sin: Tensor
     unfinished: dict[str, Tensor]  # what the cache keeps to finish a pool later
 
+    def flat(self) -> list[Tensor]:
+        """The keys and the angles, `[batch * count, ...]` each."""
+        return [x.expand(len(self.keys), -1, -1).flatten(0, 1) for x in (self.keys, self.cos, self.sin)]
+
     def after_rope(self) -> Tensor:
         return rotated([self.keys[:, :, None]], self.cos, self.sin).squeeze(2)
 
@@ -55,13 +59,12 @@ def make_keys(
             stream = _pooled(indexer, "indexer", hidden.detach(), layout, cache)
             index_keys = stream.after_rope() if cache is None else _stored(indexer, "indexer", stream, layout, cache)
             index_keys = (index_keys.clone() if with_loss and cache is not None else index_keys).flatten(0, 1)
-    batch = len(streams[0].keys)
-    first_entry = batch * layout.slots
+    first_entry = len(streams[0].keys) * layout.slots
 
     if cache is None:  # RoPE writes both kinds of key straight into the table
         check_slots(streams[0].keys.shape[1], layout.slots)
-        cos, sin = (torch.cat([x[i].expand(batch, -1, -1).flatten(0, 1) for x in streams]) for i in (1, 2))
-        table = rotated([x.keys.flatten(0, 1)[:, None] for x in streams], cos, sin)
+        parts, cosines, sines = zip(*(stream.flat() for stream in streams), strict=True)
+        table = rotated([x[:, None] for x in parts], torch.cat(cosines), torch.cat(sines))
         return Keys(for_matmul(table), first_entry, None, index_keys)
 
     window = streams[0].after_rope()[:, None]
