@@ -35,6 +35,8 @@ REHEARSED = {
     **{("sparse_mla", f"16K-{kind}"): 4096 for kind in ("8-heads", "16-heads", "32-heads", "128-heads", "dim-512")},
     **{("select_topk", case): None for case in ("16K", "last-4096-of-1M", "1-query-128K", "64-queries-128K")},
     **{("select_topk", case): None for case in ("16K-hostile", "1-query-128K-hostile")},
+    **{("select_topk", f"decoding-{kind}"): None for kind in ("4K", "32K", "ragged")},
+    **{("eager", case): None for case in OPERATORS["eager"]},
     ("select_topk", "64K-64-heads"): 32_768,
     ("sparse_mla", "1-query-128K"): None,
     ("attention", "3x128-16K"): None,

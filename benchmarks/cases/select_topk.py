@@ -110,7 +110,9 @@ def packed(tokens: int) -> Iterator[Trial]:
 def _batch(step: str, lengths: list[int], queries: list[int], dtype: torch.dtype) -> Trial:
     """The last tokens of packed sequences, replayed from a graph. The work is the keys' bytes, read once."""
     ends = list(itertools.accumulate(lengths))
-    rows = [(end - keys, end - i) for end, keys, count in zip(ends, lengths, queries, strict=True) for i in range(count)]
+    rows = [
+        (end - keys, end - i) for end, keys, count in zip(ends, lengths, queries, strict=True) for i in range(count)
+    ]
     ranges = torch.tensor(rows, dtype=torch.int32, device="cuda").T.contiguous()
     q, k = randn(len(rows), 32, DIM).to(dtype), randn(ends[-1], DIM).to(dtype)
     k_scale = 0.5 + torch.rand(len(k), device="cuda") if dtype.itemsize == 1 else None

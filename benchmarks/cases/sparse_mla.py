@@ -1,4 +1,4 @@
-"""Sparse MLA in bf16 with 2,048 causal ids a query: uniformly random, with locality, or in packed documents."""
+"""Sparse MLA in bf16 with 2,048 causal ids a query: uniformly random, local, overlapping, or in documents."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -11,26 +11,37 @@ from benchmarks.trial import CHUNKED_GATHER, OURS, Trial, assert_rows_close, laz
 
 TOPK, VALUE_DIM, SCALE = 2048, 512, 256**-0.5
 RECENT = 512
+NEIGHBOURS, SHARED = 8, 0.7
 ours = partial(longspan.sparse_mla, scale=SCALE, value_dim=VALUE_DIM)
 
 
 @cache  # the longest take seconds, and serve two operators
-def causal_ids(tokens: int, queries: int, local: bool = False, document: int | None = None) -> Tensor:
+def causal_ids(
+    tokens: int, queries: int, local: bool = False, document: int | None = None, overlap: bool = False, topk: int = TOPK
+) -> Tensor:
     """Ids for the last `queries` tokens, as the selector writes them: distinct, ascending, then -1.
 
     With `local`, a query takes its RECENT latest keys, and the rest by a popularity that all queries
     share plus noise of its own, a third as wide.
+
+    With `overlap`, each run of NEIGHBOURS queries draws from one pool of `topk / SHARED` random keys. Two of them then
+    share 70% of their ids and four name 1.4 times `topk` keys, as published for DeepSeek-V3.2 (arXiv 2607.24593).
     """
-    ids = torch.full((queries, 1, TOPK), -1, dtype=torch.int32, device="cuda")
+    ids = torch.full((queries, 1, topk), -1, dtype=torch.int32, device="cuda")
     keys, popularity = torch.arange(tokens, device="cuda"), 3 * torch.rand(tokens, device="cuda")
-    step = max(2**27 // tokens, 1)
+    step = max(2**27 // tokens // NEIGHBOURS, 1) * NEIGHBOURS
     for first in range(0, queries, step):
         own = keys[tokens - queries :][first : first + step, None]
         scores = torch.rand(len(own), tokens, device="cuda")
         if local:
             scores.add_(popularity).masked_fill_(keys > own - RECENT, 5)
+        if overlap:
+            draws = scores[::NEIGHBOURS].masked_fill(keys > own[::NEIGHBOURS], -1)
+            pools = draws.topk(min(round(topk / SHARED), tokens), sorted=False).indices
+            pools = pools.repeat_interleave(NEIGHBOURS, 0)[: len(own)]
+            scores.scatter_(1, pools, 1 + torch.rand(pools.shape, device="cuda"))
         scores.masked_fill_((keys > own) | (keys < own - own % (document or tokens)), -1)
-        best, chosen = scores.topk(min(TOPK, tokens), sorted=False)
+        best, chosen = scores.topk(min(topk, tokens), sorted=False)
         chosen = chosen.masked_fill_(best < 0, tokens).sort().values
         ids[first : first + step, 0, : chosen.shape[1]] = chosen.masked_fill_(chosen == tokens, -1)
     return ids
@@ -61,9 +72,12 @@ def trials(
     document: int | None = None,
     peers: bool = False,
     shuffled: bool = False,
+    overlap: bool = False,
+    topk: int = TOPK,
 ) -> Iterator[Trial]:
     queries = min(queries or tokens, tokens)
-    q, kv, ids = randn(queries, heads, dim), randn(tokens, 1, dim), causal_ids(tokens, queries, local, document)
+    q, kv = randn(queries, heads, dim), randn(tokens, 1, dim)
+    ids = causal_ids(tokens, queries, local, document, overlap, topk)
     if shuffled:  # as torch.topk leaves them: in no order, but with the padding last
         ids = ids.gather(2, (torch.rand(ids.shape, device="cuda") + (ids < 0)).argsort())
     upstream = randn(queries, heads, VALUE_DIM)
@@ -101,9 +115,11 @@ def trials(
 CASES = {
     "16K": (16_384, partial(trials, peers=True)),
     "16K-local": (16_384, partial(trials, local=True)),
+    "16K-overlap": (16_384, partial(trials, overlap=True)),
     "16K-packed-8x2K": (16_384, partial(trials, document=2048)),
     "16K-shuffled": (16_384, partial(trials, shuffled=True)),
     "32K": (32_768, trials),
+    "32K-overlap": (32_768, partial(trials, overlap=True)),
     "32K-shuffled": (32_768, partial(trials, shuffled=True)),
     "160K": (163_840, trials),
     "160K-local": (163_840, partial(trials, local=True)),
@@ -111,5 +127,6 @@ CASES = {
     "last-4096-of-128K-shuffled": (131_072, partial(trials, queries=4096, shuffled=True)),
     **{f"16K-{heads}-heads": (16_384, partial(trials, heads=heads)) for heads in (8, 16, 32, 128)},
     "16K-dim-512": (16_384, partial(trials, dim=512)),
+    "16K-dim-512-640-ids": (16_384, partial(trials, dim=512, topk=640)),
     "1-query-128K": (131_072, partial(trials, queries=1)),
 }

@@ -9,6 +9,12 @@ from benchmarks.sweep.shapes import Shape
 Group = list[Shape]
 
 
+def _set_up() -> None:
+    from benchmarks import cache_keys
+
+    cache_keys.settle()
+
+
 def _call(function: str, *arguments: object) -> Any:
     from benchmarks.sweep import worker  # so that the workers need not wait for this process to import torch
 
@@ -24,7 +30,7 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up)
 
     def call(self, function: str, group: Group) -> Any:
         """None if it raised. The process is then replaced, since a fault leaves its GPU unusable."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import cache_keys, timing
+from benchmarks import timing
 from benchmarks.sweep import dense, elementwise, sparse
 from benchmarks.sweep.shapes import DRAWS, Shape
 from benchmarks.sweep.steps import Step
@@ -76,4 +76,3 @@ def measure(shapes: list[Shape]) -> list[dict[str, Any]]:
 
 
 describe_run = timing.describe_run
-cache_keys.settle()

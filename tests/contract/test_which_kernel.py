@@ -22,7 +22,7 @@ new = lambda *shape: torch.empty(shape, dtype=torch.bfloat16, device="meta")
 def show(operator, *args, **options):
     print(*(choice.kernel for choice in longspan.which_kernel(operator, *args, **options) if choice))
 
-q, wide, ids = new(1024, 4, 64), new(1024, 4, 96), new(1024, 1, 2048).int()
+q, wide, ids = new(1024, 4, 64), new(1024, 4, 100), new(1024, 1, 2048).int()
 show(longspan.attention, q, q, q)
 show(longspan.attention, q, q, q, backend="triton")
 show(longspan.attention, wide, wide, wide)
@@ -59,18 +59,18 @@ def test_the_choices_on_an_h100():
         "hopper_forward hopper_backward",
         "triton_forward triton_backward",
         "triton_forward triton_backward",
-        "hopper_forward triton_backward",
+        "hopper_forward hopper_backward",
         "triton_decode hopper_backward",
         "triton_forward triton_backward",
         "hopper_forward hopper_backward",
         "reference reference",
         "hopper_forward hopper_backward",
         "triton_forward hopper_backward",
-        "triton_forward hopper_backward",
+        "hopper_forward hopper_backward",
         "hopper_forward hopper_backward",
         "hopper_forward hopper_backward",
         "hopper_choose",
-        "0 it takes 16-bit inputs with head dims of 64 or 128, got torch.bfloat16 with 96 and 96",
+        "0 it takes 16-bit inputs whose head dims are multiples of 8, got torch.bfloat16 with 100 and 100",
     ]
 
 

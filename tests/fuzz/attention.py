@@ -18,7 +18,9 @@ OTHER_DIMS = (5, 8, 24, 32, 40, 64, 72, 96, 128, 192, 200, 256)
 def _traits(draws, dealt):
     usual = dealt.backend == "hopper" or draws.chance(0.7 if dealt.backend is None else 0.2)
     dim = draws.choice(OTHER_DIMS)
-    dim, value_dim = draws.choice(HOPPER_DIMS) if usual else (dim, dim if draws.chance(0.4) else draws.choice(OTHER_DIMS))
+    dim, value_dim = (
+        draws.choice(HOPPER_DIMS) if usual else (dim, dim if draws.chance(0.4) else draws.choice(OTHER_DIMS))
+    )
     return {
         "dim": dim,
         "value_dim": value_dim,

@@ -89,12 +89,13 @@ def _load_queries(
 @gluon.jit(do_not_specialize=[*COUNTS, "team_heads", "abreast", "all_keys"])
 def _backward_kernel(
     gradients: Gradients, statistics: Statistics, slots: gl.tensor, plan: Plan,
-    turnstiles: gl.tensor, team_heads: gl.tensor, abreast: gl.tensor, all_keys: gl.tensor, grad_descriptor: gl.tensor, grad_out: Strided,
+    turnstiles: gl.tensor, team_heads: gl.tensor, abreast: gl.tensor, all_keys: gl.tensor,
+    grad_descriptor: gl.tensor, grad_out: Strided,
     q_descriptor: gl.tensor, k_descriptor: gl.tensor, v_descriptor: gl.tensor,
     operands: Operands, sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor,
     heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor,
-    DIM: gl.constexpr, VALUE_DIM: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr,
-    KEYS: gl.constexpr, STAGES: gl.constexpr, EXCHANGES: gl.constexpr, REGISTERS: gl.constexpr, SUMMER_REGISTERS: gl.constexpr,
+    DIM: gl.constexpr, VALUE_DIM: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr, KEYS: gl.constexpr,
+    STAGES: gl.constexpr, EXCHANGES: gl.constexpr, REGISTERS: gl.constexpr, SUMMER_REGISTERS: gl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one slot of keys, and a *team* of query heads that read them.
 
@@ -160,7 +161,7 @@ def _backward_kernel(
     targets = Targets(gradients.query_sums, query_tokens, grad_k, grad_v, key_heads)
     lift = None if statistics.bounds is None else sequence_lift(statistics.bounds, counts, keys.sequence, key_head)
     work = Work(first_head, first_head + team_heads, walk, plan, task, scoring, lift)
-    rings = Rings(owned, query_ring, exchange, handover, added)
+    rings = Rings(owned, query_ring, exchange, handover, added)  # type: ignore[arg-type]
     q, upstream = Source(q_descriptor, operands.q), Source(grad_descriptor, grad_out)
 
     # The roles, and for each but the first its warps and registers.

@@ -43,8 +43,11 @@ PORTABLE = {
 TUNED = {
     "sm_90": {
         (1, 128): Config(
-            Tiles(64, 128, 4, 3, registers=168), Tiles(4, 64, 4, 4, 2), True,
-            Tiles(64, 128, 4, 4, registers=168), Tiles(4, 64, 4, 8, 2),
+            Tiles(64, 128, 4, 3, registers=168),
+            Tiles(4, 64, 4, 4, 2),
+            True,
+            Tiles(64, 128, 4, 4, registers=168),
+            Tiles(4, 64, 4, 8, 2),
         ),
         (2, 128): Config(
             Tiles(64, 128, 4, 3), Tiles(4, 64, 4, 3, 2), True, Tiles(64, 128, 4, 4), Tiles(4, 64, 4, 3, 2)

@@ -89,7 +89,9 @@ def _next_key(window: Window, key: gl.tensor, end: gl.tensor, stride: gl.tensor,
 
 
 @gluon.jit
-def _store_scores(scores: gl.tensor, first_key: gl.tensor, window: Window, inner: gl.tensor, grouped: gl.tensor) -> None:
+def _store_scores(
+    scores: gl.tensor, first_key: gl.tensor, window: Window, inner: gl.tensor, grouped: gl.tensor
+) -> None:
     """`inner` says that all these keys are in every row's range."""
     ROWS: gl.constexpr = scores.shape[0]
     KEYS: gl.constexpr = scores.shape[1]
@@ -148,7 +150,9 @@ def score_kernel(
     by_lap: gl.constexpr = _by_rows(STAGES, 1)
     head_stride = gl.cast(operands.weights.feature_stride, gl.int64)
     row_weights = _across(row_addresses(operands.weights, first + gl.minimum(local, rows - 1)), by_lap)
-    row_weights += gl.arange(0, STAGES, gl.SliceLayout(0, by_lap))[None, :].to(gl.int64) * operands.weights.feature_stride
+    row_weights += (
+        gl.arange(0, STAGES, gl.SliceLayout(0, by_lap))[None, :].to(gl.int64) * operands.weights.feature_stride
+    )
 
     zeros = gl.zeros((QUERIES, KEYS), gl.float32, layout)
     key_turn, lap = 0, 0

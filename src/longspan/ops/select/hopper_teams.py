@@ -102,7 +102,9 @@ def teams_kernel(
                 product = warpgroup_mma(key_tile, heads.permute((1, 0)), zeros, use_acc=False, is_async=True)
                 barrier()  # every warp is done with the previous tile, whose stage is filled next
                 if tile + STAGES - 1 < task.tiles:
-                    fetch(k_descriptor, first_key + (STAGES - 1) * KEYS, 0, ring, stage_of(ring, ring_turn + STAGES - 1))
+                    fetch(
+                        k_descriptor, first_key + (STAGES - 1) * KEYS, 0, ring, stage_of(ring, ring_turn + STAGES - 1)
+                    )
                 if factors.k_scale is not None:
                     _prefetch_scales(factors, first_key + STAGES * KEYS + lanes(128, 1) // (128 // KEYS), keys)
                 terms = relu(warpgroup_mma_wait(0, [product]))

@@ -23,7 +23,7 @@ def _portable_limits(problem: Problem) -> str | None:
     )
 
 
-# The rows differ only in the kernel that chooses. One portable kernel scores for both.
+# A row names the kernel that chooses. The first also scores in Gluon, where the shapes allow.
 FORWARD = Table(
     "select_topk",
     __package__,

@@ -246,8 +246,8 @@ def choose_row(
 ) -> None:  # fmt: skip
     """Write one row's `ids` and, unless that is None, their `id_scores`.
 
-    LIST is at least `topk`. GROUPED says that a window may be long enough to have maxima, and MERGED that a row may take
-    more than one turn or panel.
+    LIST is at least `topk`. GROUPED says that a window may be long enough to have maxima, and MERGED that a row may
+    take more than one turn or panel.
     """
     PANEL: tl.constexpr = GROUP * GROUP * LIST
     local = tl.num_programs(0) - 1 - tl.program_id(0)  # under causal ranges, the longest rows first

@@ -79,8 +79,8 @@ def plan_kernel(
 ) -> None:  # fmt: skip
     """One program writes a turn's ledger.
 
-    `capacity` is the workspace after the ledger, in WORDS. `programs` will score tiles: with none, teams take every row.
-    Teams are scored KEYS keys at a time.
+    `capacity` is the workspace after the ledger, in WORDS. `programs` will score tiles: with none, teams take every
+    row. Teams are scored KEYS keys at a time.
     """
     chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
     packed = _place_rows(chunk, turn, capacity, LIST)

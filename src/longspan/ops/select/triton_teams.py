@@ -127,7 +127,7 @@ def next_task(
     chunk: Chunk, turn: tl.tensor, done: tl.tensor, stop: tl.tensor, member: tl.tensor,
     KEYS: tl.constexpr, LANES: tl.constexpr,
 ) -> Task:  # fmt: skip
-    """The first team's tiles in `done..stop`. Without a plan, each row is a team, with an equal share of the programs."""
+    """The first team's tiles in `done..stop`. Without a plan, each row is a team, and all get as many programs."""
     leader, size, reached = tl.program_id(0) % chunk.rows, 1, 1
     if chunk.planned != 0:
         leader = tl.sum((tl.load(ledger(chunk) + TEAM_WORK + LANES(LEDGER_ROWS, 4)) <= done).to(tl.int32))
