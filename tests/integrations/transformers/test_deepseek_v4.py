@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -115,6 +116,13 @@ def test_generate(device, options, monkeypatch):
     actual, expected = (x.eval().generate(ids, max_new_tokens=7, do_sample=False, **options) for x in (model, stock))
     assert_same({"logits": torch.stack(actual.logits)}, {"logits": torch.stack(expected.logits)})
     assert merged[-2:] == [True, True]  # decoding read the cached entries in place
+
+
+def test_offloaded_weights():
+    stock, ids = stock_v4(), random_ids("cpu")
+    model = accelerate.cpu_offload(longspan.patch(copy.deepcopy(stock)), "cpu")
+    assert model.model.layers[1].self_attn.compressor.position_bias.is_meta
+    assert_same({"logits": model(ids).logits}, {"logits": stock(ids).logits})
 
 
 def test_a_model_with_only_windows():

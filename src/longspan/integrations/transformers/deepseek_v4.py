@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as stock
 
 from longspan.integrations.transformers.deepseek_v4_attention import PooledAttention
-from longspan.integrations.transformers.deepseek_v4_keys import Keys, make_keys
+from longspan.integrations.transformers.deepseek_v4_keys import Keys, Pooler, make_keys
 from longspan.integrations.transformers.deepseek_v4_layout import LAYOUT, masks_for_generate, replace_mask
 from longspan.integrations.transformers.families import Options
 from longspan.integrations.transformers.hyper_layer import HeadInBlocks, HyperDecoderLayer, UnweightedNorm
@@ -20,6 +20,14 @@ class DeepseekV4Attention(PooledAttention, stock.DeepseekV4Attention):
     pass
 
 
+class DeepseekV4Compressor(Pooler, stock.DeepseekV4Compressor):
+    stream = "compressor"
+
+
+class DeepseekV4Indexer(Pooler, stock.DeepseekV4Indexer):
+    stream = "indexer"
+
+
 class DeepseekV4DecoderLayer(HyperDecoderLayer, stock.DeepseekV4DecoderLayer):
     def __call__(self, *args: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
         if not isinstance(attention_mask, dict) or LAYOUT not in attention_mask:
@@ -30,12 +38,13 @@ class DeepseekV4DecoderLayer(HyperDecoderLayer, stock.DeepseekV4DecoderLayer):
         angles = arguments["position_embeddings"][self.self_attn.rope_layer_type]
         return make_keys(self.self_attn, hidden, angles, arguments["attention_mask"], with_loss, None, {})
 
-    def cut_arguments(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    def cut_arguments(self, arguments: dict[str, Any], keys: Keys) -> list[dict[str, Any]]:
         layout, ids, angles = (arguments[name] for name in ("attention_mask", "input_ids", "position_embeddings"))
 
         def of_block(tokens: slice) -> dict[str, Any]:
             return arguments | {
                 "attention_mask": layout.block(tokens),
+                "keys": keys,
                 "input_ids": None if ids is None else ids[:, tokens],
                 "position_embeddings": {kind: [x[:, tokens] for x in pair] for kind, pair in angles.items()},
             }
@@ -70,7 +79,7 @@ def patch_layers(model: Any, options: Options) -> None:
     _check_fits(config, options)
     gated = (DeepseekV4Experts, DeepseekV4MLP) if config.hidden_act == "silu" and config.swiglu_limit > 0 else ()
     layers = DeepseekV4Attention, DeepseekV4DecoderLayer, DeepseekV4HyperHead, DeepseekV4UnweightedRMSNorm
-    replace_classes(model, *layers, *gated)
+    replace_classes(model, DeepseekV4Compressor, DeepseekV4Indexer, *layers, *gated)
     for module in model.modules():
         if isinstance(module, PooledAttention):
             module.query_chunk_size = options.query_chunk_size

@@ -3,10 +3,10 @@
 A key is also its own value. The cache keeps transformers' format.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import compress_kv
 
 from longspan.integrations.transformers.deepseek_v4_layout import Layout
@@ -44,6 +44,39 @@ class Stream(NamedTuple):
         return rotated([self.keys[:, :, None]], self.cos, self.sin).squeeze(2)
 
 
+class Pooler(nn.Module):
+    """Replaces the forward pass of a stock compressor or indexer. Offloading brings in its `position_bias` for that."""
+
+    stream: str  # the name of its entries in the cache
+
+    if TYPE_CHECKING:  # submodules and sizes come from the stock class
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def forward(self, hidden: Tensor, layout: Layout, cache: Any) -> Stream:
+        """The new entries."""
+        pools = layout.pools[self.compress_rate]
+        keys, gates = (layout.whole_rows(project(hidden)) for project in (self.kv_proj, self.gate_proj))
+        overlap = keys.shape[2] // self.head_dim - 1
+        if overlap and pools.last_tokens is not None:  # a token's first features go into the entry after its own
+            leaving = pools.last_tokens[..., None] & (torch.arange(keys.shape[2], device=keys.device) < self.head_dim)
+            keys, gates = keys.masked_fill(leaving, 0), gates.masked_fill(leaving, -torch.inf)
+        tail = None if cache is None else cache.get_compression_tail(self.layer_idx, name=self.stream)
+        keys, positions, tail, groups = compress_kv(keys, gates, self.position_bias, pools.counts, tail, overlap)
+        keys = self.kv_norm(keys)
+        positions = positions if pools.positions is None else pools.positions
+        cos, sin = self.rotary_emb(keys, position_ids=positions, layer_type="compress")
+        return Stream(keys, cos, sin, {} if cache is None else {"tail": tail, "groups": groups})
+
+    def store(self, new: Stream, layout: Layout, cache: Any) -> Tensor:
+        """Add the new entries to the cache. Returns all of its entries, `[batch, room, dim]`."""
+        pools = layout.pools[self.compress_rate]
+        return cache.update_compressed_states(
+            new.after_rope(), self.layer_idx, pools.counts, pools.starts.shape[1],
+            group_size=self.compress_rate, name=self.stream, **new.unfinished,
+        )[:, : pools.room]  # fmt: skip
+
+
 def make_keys(
     layer: Any, hidden: Tensor, angles: Any, layout: Layout, with_loss: bool, cache: Any, kwargs: Any
 ) -> Keys:
@@ -52,12 +85,12 @@ def make_keys(
     cos, sin = (layout.whole_rows(x) for x in angles)
     streams = [Stream(layout.whole_rows(tokens), cos, sin, {})]
     if compressor is not None:
-        streams.append(_pooled(compressor, "compressor", hidden, layout, cache))
+        streams.append(compressor(hidden, layout, cache))
     if (indexer := layer.indexer) is not None:
         # The indexer learns from its own loss only, and that loss trains nothing else.
         with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
-            stream = _pooled(indexer, "indexer", hidden.detach(), layout, cache)
-            index_keys = stream.after_rope() if cache is None else _stored(indexer, "indexer", stream, layout, cache)
+            stream = indexer(hidden.detach(), layout, cache)
+            index_keys = stream.after_rope() if cache is None else indexer.store(stream, layout, cache)
             index_keys = (index_keys.clone() if with_loss and cache is not None else index_keys).flatten(0, 1)
     first_entry = len(streams[0].keys) * layout.slots
 
@@ -74,34 +107,9 @@ def make_keys(
     window = for_matmul(window.flatten(0, 2)[:, None])
     if compressor is None:
         return Keys(window, first_entry)
-    entries = for_matmul(_stored(compressor, "compressor", streams[1], layout, cache).flatten(0, 1)[:, None])
+    entries = for_matmul(compressor.store(streams[1], layout, cache).flatten(0, 1)[:, None])
     # A decoding step reads the entries in place, and merges two outputs. Many queries' outputs are larger than the
     # entries. A backward pass needs its own entries in any case, since the next call writes to the cache's.
     if not torch.is_grad_enabled() and len(entries) > hidden.shape[:2].numel() * layer.num_heads:
         return Keys(window, first_entry, entries, index_keys)
     return Keys(torch.cat([window, entries]), first_entry, None, index_keys)
-
-
-def _pooled(module: Any, name: str, hidden: Tensor, layout: Layout, cache: Any) -> Stream:
-    """The new entries of a compressor or an indexer. `name` is that of their stream in the cache."""
-    pools = layout.pools[module.compress_rate]
-    keys, gates = (layout.whole_rows(project(hidden)) for project in (module.kv_proj, module.gate_proj))
-    overlap = keys.shape[2] // module.head_dim - 1
-    if overlap and pools.last_tokens is not None:  # a token's first features go into the entry after its own
-        leaving = pools.last_tokens[..., None] & (torch.arange(keys.shape[2], device=keys.device) < module.head_dim)
-        keys, gates = keys.masked_fill(leaving, 0), gates.masked_fill(leaving, -torch.inf)
-    tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name=name)
-    keys, positions, tail, groups = compress_kv(keys, gates, module.position_bias, pools.counts, tail, overlap)
-    keys = module.kv_norm(keys)
-    positions = positions if pools.positions is None else pools.positions
-    cos, sin = module.rotary_emb(keys, position_ids=positions, layer_type="compress")
-    return Stream(keys, cos, sin, {"tail": tail, "groups": groups})
-
-
-def _stored(module: Any, name: str, stream: Stream, layout: Layout, cache: Any) -> Tensor:
-    """Add the new entries to the cache. Returns all of its entries, `[batch, room, dim]`."""
-    pools = layout.pools[module.compress_rate]
-    return cache.update_compressed_states(
-        stream.after_rope(), module.layer_idx, pools.counts, pools.starts.shape[1],
-        group_size=module.compress_rate, name=name, **stream.unfinished,
-    )[:, : pools.room]  # fmt: skip

@@ -59,9 +59,13 @@ class HyperDecoderLayer(SparseDecoderLayer):
         """The attention's keys, from its whole input and the layer's keywords."""
         raise NotImplementedError
 
-    def cut_arguments(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
-        """The layer's keywords for each block."""
+    def cut_arguments(self, arguments: dict[str, Any], keys: Any) -> list[dict[str, Any]]:
+        """The attention's keywords for each block."""
         raise NotImplementedError
+
+    def attend(self, hidden: Tensor, losses: TokenLosses | None, arguments: dict[str, Any]) -> tuple[Any, ...]:
+        """The attention's results for one block."""
+        return self.self_attn(hidden_states=hidden, token_losses=losses, **arguments)
 
     def feed_forward(self, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
         return self.mlp(hidden)
@@ -74,7 +78,7 @@ class HyperDecoderLayer(SparseDecoderLayer):
         self, with_loss: bool, arguments: dict[str, Any], streams: Tensor, post: Tensor, comb: Tensor, hidden: Tensor
     ) -> tuple[Tensor | None, ...]:
         losses = TokenLosses() if with_loss else None
-        update, _weights, *ids = self.self_attn(hidden_states=hidden, token_losses=losses, **arguments)
+        update, _weights, *ids = self.attend(hidden, losses, arguments)
         streams = _mixed(streams, post, comb, update)
         post, comb, collapsed = self.ffn_hc(streams)
         streams = _mixed(streams, post, comb, self.feed_forward(self.post_attention_layernorm(collapsed), arguments))
@@ -89,9 +93,9 @@ class HyperDecoderLayer(SparseDecoderLayer):
         del parts
         make_keys = functools.partial(self.keys_for_blocks, with_loss=with_indexer_loss, arguments=arguments)
         keys, results = recomputed(make_keys, inputs), []
-        blocks = zip(self.cut_arguments(arguments), streams, posts, combs, inputs.split(size, 1), strict=True)
+        blocks = zip(self.cut_arguments(arguments, keys), streams, posts, combs, inputs.split(size, 1), strict=True)
         for own, *tensors in blocks:
-            own = own | {"keys": keys, "kept": self._new_kept()}
+            own = own | {"kept": self._new_kept()}
             results.append(recomputed(functools.partial(self._from_attention_on, with_indexer_loss, own), *tensors))
         joined = tuple(None if each[0] is None else torch.cat(each, 1) for each in zip(*results, strict=True))
         return joined[0] if len(joined) == 1 else joined
