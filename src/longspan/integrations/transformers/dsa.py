@@ -66,7 +66,7 @@ def _whole_layout(config: Any, given: dict[str, Any]) -> SparseLayout:
 def _check_cache(cache: Any) -> None:
     if not cache.layers:
         raise ValueError("the cache has no layers for index keys; make it with DynamicCache(config=model.config)")
-    if (keys := cache.layers[0].keys) is not None and keys.dim() == 4 and keys.shape[1] != 1:
+    if (keys := getattr(cache.layers[0], "keys", None)) is not None and keys.dim() == 4 and keys.shape[1] != 1:
         raise ValueError("a DSA model's cache holds latents, not keys for each head, so prefix tuning cannot work")
 
 
@@ -98,7 +98,9 @@ def _plain_length(base: Any, layout: SparseLayout) -> int:
     batch, length = layout.starts.shape
     if layout.share is not None or layout.slots != length:
         return 0
-    layers = [layer.self_attn for layer in base.layers if isinstance(layer, SparseDecoderLayer)]
+    layers = [
+        layer.self_attn for layer in base.layers if isinstance(getattr(layer, "self_attn", None), SparseAttention)
+    ]
     if batch > 1 and any(has_call_hooks(layer.kv_b_proj) for layer in layers):  # each row may have its own matrices
         return 0
     return min((layer.plain_length() for layer in layers if layer.indexer is not None), default=0)

@@ -6,6 +6,7 @@ and `dsa_block.py` attends to them.
 Modules get `[batch, length, ...]`, as they do in stock code, since an adapter may treat each row differently.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -84,7 +85,7 @@ class SparseAttention(nn.Module):
     | --- | --- |
     | The queries | `make_queries` |
     | The indexer's projections or RoPE | `make_index_queries`, `make_index_keys`, `rotate_index` |
-    | Several tokens share an index key | `pool_index_keys`, `choose_keys`, `plain_length` |
+    | Several tokens share an index key | `pool_index_keys`, `choose_keys`, `scored_keys`, `plain_length` |
     | The attention's keys | `make_latents` |
     | Sinks in the softmax | `sink_logits` |
     | A gate on the output | `gate_output` |
@@ -137,6 +138,12 @@ class SparseAttention(nn.Module):
             self.indexer.index_topk, scale=self.indexer.softmax_scale, query_chunk_size=self.query_chunk_size,
         )  # fmt: skip
 
+    def scored_keys(self, layout: SparseLayout, index_keys: int, **keys: Tensor) -> dict[str, Any]:
+        """`indexer_loss`'s keywords, from attention's `indices`, or its `starts` and `ends`."""
+        if index_keys != layout.counts.shape[0] * layout.slots:
+            raise ValueError("the indexer loss needs an index key for each token, and this model pools them")
+        return keys
+
     def plain_length(self) -> int:
         """The longest document in which `choose_keys` gives each query all its keys, if `attention` takes its heads."""
         return self.indexer.index_topk if max(self.qk_head_dim, self.v_head_dim) <= 256 else 0
@@ -181,8 +188,6 @@ class SparseAttention(nn.Module):
             with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
                 index = layout.whole_rows(self.make_index_keys(hidden.detach(), angles))
                 index = self.pool_index_keys(index, layout, cache).flatten(0, 1)
-            if with_loss and index.shape[0] != layout.counts.shape[0] * layout.slots:
-                raise ValueError("the indexer loss needs an index key for each token, and this model pools them")
         return Keys([x.flatten(0, -2) for x in latents], layout.slot_of_id, index, key_up, value_up, mesh)
 
     def forward(
@@ -223,7 +228,8 @@ class SparseAttention(nn.Module):
         )  # fmt: skip
         tokens = Tokens(projection(inputs) if hooked else inputs, *angles, layout.starts, layout.ends, kv_ids)
         if index is not None:
-            shared = shared._replace(index_keys=index.k, index_scale=self.indexer.softmax_scale)
+            scored = functools.partial(self.scored_keys, layout, index.k.shape[0])
+            shared = shared._replace(index_keys=index.k, index_scale=self.indexer.softmax_scale, scored=scored)
             tokens = tokens._replace(index_q=index.q, weights=index.weights)
         out, *losses = _in_blocks(shared, layout, tokens)
         if token_losses is not None:

@@ -34,6 +34,7 @@ class Shared(NamedTuple):
     share: Share | None
     index_keys: Tensor | None = None  # if the indexer loss is wanted
     index_scale: float | None = None
+    scored: Callable[..., dict[str, Any]] = dict  # `SparseAttention.scored_keys`, for its layout
 
 
 class Tokens(NamedTuple):
@@ -144,5 +145,5 @@ def _loss(shared: Shared, tokens: Tokens, q: Tensor, lse: Tensor, **keys: Any) -
     return indexer_loss(
         tokens.index_q.flatten(0, 1), shared.index_keys, tokens.weights.flatten(0, 1), q, shared.kv,
         scale=shared.scale, index_scale=shared.index_scale, lse=lse, sink=shared.sink,
-        head_group=None if shared.head_mesh is None else shared.head_mesh.get_group(), **keys,
+        head_group=None if shared.head_mesh is None else shared.head_mesh.get_group(), **shared.scored(**keys),
     ).view(tokens.queries.shape[:2])  # fmt: skip

@@ -39,7 +39,7 @@ def map_heads(x: Tensor, matrices: Tensor | None, angles: Angles | None = None) 
 
 
 def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
-    return x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
+    return x.unflatten(-1, (x.shape[-1] // 2, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
 
 
 def _ends(x: Tensor, angles: Angles | None) -> tuple[Tensor, ...]:
