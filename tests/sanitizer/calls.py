@@ -3,6 +3,7 @@
 It prints the kernels that it launched, last and as JSON.
 """
 
+import functools
 import json
 import sys
 from typing import NamedTuple
@@ -43,6 +44,7 @@ GROUPS = {
     "hopper_select_topk": Group("hopper", SELECT, ("ops.select.hopper",)),
     "hopper_sparse_mla": Group("hopper", ("sparse_mla",), ("ops.sparse_mla.hopper", "device.hopper_sums")),
     "sparse_indexer_loss": Group("triton", ("sparse_indexer_loss",), ("ops.indexer_loss.triton_sparse",)),
+    "pooled_indexer_loss": Group("triton", ("sparse_pools", "dense_pools"), ("ops.indexer_loss.triton_target",)),
     "attention": Group("triton", ("attention",), ATTENTION),
     "decoding": Group("triton", ("decoding",), ("ops.attention.triton_decode", "ops.attention.triton_shares")),
     "range_attention": Group("triton", ("range_attention",), ATTENTION),
@@ -63,6 +65,19 @@ def _select_2048(backend, **inputs):
 
 
 BY_NAME = {example.name: example for example in [*EXAMPLES, Example("long_rows", _long_rows, _select_2048)]}
+
+
+def _with_pools(name, example):
+    """An indexer loss on pools of three keys in two groups. The last pools hang over the end of the keys."""
+
+    def inputs(new):
+        pools = {"kv": new.randn(new.tokens, 2, new.dim), "pool_starts": new.site.ints(torch.arange(new.tokens))}
+        return example.inputs(new) | pools
+
+    return example._replace(name=name, inputs=inputs, run=functools.partial(example.run, pool_size=3))
+
+
+BY_NAME |= {f"{x}_pools": _with_pools(f"{x}_pools", BY_NAME[f"{x}_indexer_loss"]) for x in ("sparse", "dense")}
 TOKENS = 203  # more than one tile, and a ragged last one
 
 

@@ -14,7 +14,7 @@ from tests.support.sites import Site, site_params
 
 OFFSETS = ("cu_seqlens_q", "key_spans")  # refused when wrong on the CPU, clamped on a GPU
 RANGES = ("starts", "ends")  # clamped everywhere
-INDICES = (*OFFSETS, *RANGES, "indices")
+INDICES = (*OFFSETS, *RANGES, "indices", "pool_starts")
 PLAN = ("tasks", "entries", "key_tasks", "key_entries")
 
 
