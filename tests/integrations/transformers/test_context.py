@@ -149,8 +149,12 @@ def whole(found):
 
 def with_fsdp(family, mesh):
     """Each context group has a batch of its own, and the weights are sharded over one axis or both."""
-    batches = [packed(PADDED), packed([[30]], seed=1)]
-    for weights, block in ((mesh, 1000), (dist.init_device_mesh("cpu", (4,)), 12)):
+    token = torch.tensor([[5]])  # one rank's share is empty
+    for weights, block, other in (
+        (mesh, 1000, {"input_ids": token, "labels": token, "shift_labels": token + 1}),
+        (dist.init_device_mesh("cpu", (4,)), 12, packed([[30]], seed=1)),
+    ):
+        batches = [packed(PADDED), other]
         alone, model = two_models(family, mesh["context"])
         losses = [alone(**batch).loss for batch in batches]
         (sum(losses) / 2).backward()
