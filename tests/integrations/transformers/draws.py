@@ -66,8 +66,12 @@ def draw(seed):
         case.packing, case.cache = None, case.cache and "own"
     if case.adapter == "activated lora":  # it looks for its tokens in each call's whole rows
         case.packing, case.cache = None, case.cache and "own"
+    if case.adapter == "prefix" and case.family in ("deepseek_v3", "glm4_moe_lite", "mimo_v2_flash"):
+        case.adapter = "prompt"  # PEFT's prefix has the wrong shape for their caches, in stock too
     if case.stepped or case.adapter in ("lora by row", "activated lora", "prefix"):  # stock cannot checkpoint these
         case.reentrant = None
+    if case.reentrant and case.family == "mistral_large4":  # stock's gradients are then wrong
+        case.reentrant = False
     return case
 
 
@@ -114,17 +118,23 @@ def batch_of(case):
 
 
 def model_of(case):
-    """Under autocast every key and expert is chosen, since a rounding that flips a choice would swamp the rest."""
+    """Under autocast every key and expert is chosen and nothing clamped: a flipped choice would swamp the rest."""
     model = stock_model(case.family)
     if case.autocast:
-        everything = {"index_topk": 64, "num_experts_per_tok": getattr(model.config, "num_local_experts", 4)}
-        model = stock_model(case.family, **{k: x for k, x in everything.items() if hasattr(model.config, k)})
+        config = model.config.get_text_config()
+        everything = {
+            "index_topk": 64,
+            "swiglu_limit": 1e3,
+            "num_experts_per_tok": getattr(config, "num_local_experts", 4),
+        }
+        model = stock_model(case.family, **{k: x for k, x in everything.items() if hasattr(config, k)})
     return model
 
 
 def targets_of(model):
     """Some of the linear layers whose calls a patch may change: attention's, the indexers' and the head."""
-    layers = [name for name, module in model.named_modules() if type(module) is nn.Linear and ".mlp." not in name]
+    layers = [name for name, module in model.named_modules() if type(module) is nn.Linear]
+    layers = [name for name in layers if name == "lm_head" or (".self_attn." in name and "_tower." not in name)]
     kinds = sorted({name.split(".")[-1] for name in layers})
     return sorted({"o_proj", *(kind for kind in kinds if torch.rand(()) < 0.5)})
 

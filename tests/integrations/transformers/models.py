@@ -1,21 +1,22 @@
 """Small random models of every supported family, stock and patched, and how they are compared."""
 
 import copy
+import re
 
 import pytest
 import torch
-import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import longspan
-from longspan.integrations.transformers import SPARSE
 from longspan.integrations.transformers.families import FAMILIES, installed_release
-from longspan.integrations.transformers.releases import tiny_config
+from longspan.integrations.transformers.releases import language_model_class, tiny_config
 
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
+# These begin at values with which leaving them out would change nothing.
+STARTS_NEUTRAL = re.compile(r"\.sinks$|softmax_scaling|rotary_emb\.alpha|hc[._](scale|base)$")
 
-sparse_families = pytest.mark.parametrize("family", SPARSE)
+sparse_families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32"])  # see also test_families.py
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "gpt_oss", "gemma2", "llama"])
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -37,10 +38,16 @@ def needs(family):
     return pytest.mark.skipif(not is_available(family), reason=f"this transformers is too old for {family}")
 
 
-def stock_model(family, device="cpu", head=transformers.AutoModelForCausalLM, **changes):
+def stock_model(family, device="cpu", head=None, **changes):
     if not is_available(family):
         pytest.skip(f"this transformers is too old for {family}")
-    return head.from_config(tiny_config(family, **changes), attn_implementation="eager").to(device)
+    model = (head or language_model_class(family)).from_config(
+        tiny_config(family, **changes), attn_implementation="eager"
+    )
+    for name, parameter in model.named_parameters():
+        if STARTS_NEUTRAL.search(name):
+            parameter.data += 0.5 * torch.randn_like(parameter)
+    return model.to(device)
 
 
 def pair(family, device="cpu", **changes):

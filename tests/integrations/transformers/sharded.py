@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -14,6 +15,7 @@ from transformers.distributed import DistributedConfig
 
 import longspan
 from longspan.integrations.transformers import dsa_attention
+from longspan.integrations.transformers.releases import language_model_class
 from tests.integrations.transformers.models import TOKENS, VOCABULARY, assert_same, gradients
 
 PLANS = {
@@ -38,7 +40,7 @@ class Case(NamedTuple):
 
 
 def _load(folder, attention, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention, **options)
+    return language_model_class(Path(folder).name).from_pretrained(folder, attn_implementation=attention, **options)
 
 
 def load(case):
@@ -137,7 +139,7 @@ def check(case, *tasks):
     for task in tasks:
         whole = slice(None) if task is training else rows
         try:
-            with mock.patch.object(dsa_attention, "BLOCK_TOKENS", 20 if case.blocks else dsa_attention.BLOCK_TOKENS):
+            with mock.patch.object(dsa_attention, "BLOCK_TOKENS", 40 if case.blocks else dsa_attention.BLOCK_TOKENS):
                 actual = task(model, rows)
             assert_same(actual, _expected(case.family, case.indexer_loss_weight, task, whole.start, whole.stop))
         except Exception as error:

@@ -21,6 +21,7 @@ from longspan.integrations.transformers import dsa_attention
 from longspan.integrations.transformers.families import FAMILIES, installed_release
 from tests.integrations.transformers import conftest, sharded  # noqa: F401  (the ranks need its names too)
 from tests.integrations.transformers.draws import adapted
+from tests.integrations.transformers.images import labelled, with_images, without_key_biases
 from tests.integrations.transformers.models import assert_same, gradients, is_available, stock_model, with_gradients
 from tests.integrations.transformers.packing import packed, results
 from tests.integrations.transformers.test_indexer_loss import WEIGHT, own_loss
@@ -60,6 +61,18 @@ def a_padded_and_packed_step(family, group):
     compare(family, group, packed(PADDED), reentrant=False)
 
 
+def images(family, group):
+    batch = labelled(with_images(family, [0, 3]))
+    alone, shared = two_models(family, group)
+    shared.activation_checkpointing_enable()
+    with mock.patch.object(dsa_attention, "BLOCK_TOKENS", 20):
+        found = averaged(results(shared, batch), group)
+    assert_same(without_key_biases(found), without_key_biases(results(alone, batch)))
+    for name in ("input_ids", "pixel_values"):
+        with pytest.raises(ValueError, match="must pass the same whole batch"):
+            shared(**batch | {name: batch[name].roll(group.rank(), 0), "labels": None})
+
+
 def other_batches(family, group):
     ids = packed([[29]])["input_ids"]
     compare(family, group, {"input_ids": ids, "labels": ids})
@@ -70,7 +83,7 @@ def other_batches(family, group):
 
 def long_inputs_and_the_dense_stage(family, group):
     for options in ({"reentrant": False}, {}, {"indexer_stage": "dense", "reentrant": False}):
-        compare(family, group, packed(PADDED), block=12, **options)
+        compare(family, group, packed(PADDED), block=20, **options)
     compare(family, group, packed([[11, 12]]), indexer_stage="dense")
 
 
@@ -195,7 +208,8 @@ def on_a_rank(folder):
     two, three, side = mesh["context"].get_group(), dist.new_group([1, 2, 3]), mesh["data"].get_local_rank()
 
     run(a_padded_and_packed_step, list(FAMILIES)[side::2], two)
-    run(a_routers_loss, ["gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe"][side::2], two)
+    run(a_routers_loss, ["gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe_swa", "flint"][side::2], two)
+    run(images, ["hy_v4_vl", "mistral_large4", "dots3_note"][side::2], two)
     run(compiled, [DEEPSEEK][side::2], two)
     for check in (rope_that_follows_the_length, outputs_are_gathered, each_rank_does_its_share, with_lora, refusals):
         run(check, [GLM, "llama"][side::2], two)

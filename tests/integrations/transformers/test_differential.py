@@ -15,9 +15,9 @@ import longspan
 from longspan.integrations.transformers import dsa_attention
 from longspan.integrations.transformers.families import FAMILIES, installed_release
 from tests.integrations.transformers import draws
-from tests.integrations.transformers.models import assert_same, gradients
+from tests.integrations.transformers.models import VOCABULARY, assert_same, gradients
 
-SEEDS = int(os.environ.get("LONGSPAN_SEEDS", 8 * len(FAMILIES)))
+SEEDS = int(os.environ.get("LONGSPAN_SEEDS", 160))
 ROW_ADAPTERS = ["other", "default", "__base__"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -95,7 +95,7 @@ def drawn_calls(case, batch, config):
 def results(model, case, batch, calls, autocast=False, fused_loss=False):
     """The logits of real tokens, the loss and its gradients. A static cache is written in place, so it has none."""
     model.train(not case.stepped and case.adapter != "lora by row").zero_grad()
-    logits, loss = torch.zeros(*batch.ids.shape, model.config.vocab_size), 0
+    logits, loss = torch.zeros(*batch.ids.shape, VOCABULARY), 0
     with torch.set_grad_enabled(case.cache != "static"), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         for place, arguments in calls:
             for_logits = arguments | {"labels": None}
@@ -136,7 +136,7 @@ def test_a_patched_model_computes_what_stock_does(seed, monkeypatch):
     print(case, targets)
     patched = longspan.patch(copy.deepcopy(stock), fused_loss=case.fused_loss)
     if case.blocks:
-        monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 12)
+        monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 12 * case.rows)
     if case.reentrant is not None:
         for model in (stock, patched):
             model.activation_checkpointing_enable({"use_reentrant": case.reentrant})

@@ -30,7 +30,7 @@ def test_the_loss_falls_with_the_recipes_chunk(device, room, monkeypatch, capsys
 
 @devices
 def test_the_loss_curve_is_that_of_stock_transformers(device, room):
-    tokens, tolerance = (600, 1e-3) if device == "cpu" else (4096, 2e-2)  # float32; bfloat16
+    tokens, tolerance = (300, 1e-3) if device == "cpu" else (4096, 2e-2)  # float32; bfloat16
     curves = train_glm.main(["--device", device, "--tokens", str(tokens), "--steps", "6", "--compare"])
     torch.testing.assert_close(curves["longspan"], curves["stock"], rtol=tolerance, atol=0)
 

@@ -65,7 +65,7 @@ def test_the_losss_own_arguments(device, tied, extra):
     assert_same(step(fused(stock), **batch), step(stock, **batch))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen2_moe", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen2_moe", "qwen3_moe", "granitemoe_swa", "flint"])
 def test_a_routers_loss_is_added(family):
     stock, batch = stock_model(family, output_router_logits=True, router_aux_loss_coef=0.5), batch_of()
     assert_same(step(fused(stock), **batch), step(stock, **batch))

@@ -7,9 +7,11 @@ import sys
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import longspan
 from longspan.integrations.transformers import dsa_attention
+from longspan.integrations.transformers.families import decoder_of
 from tests.integrations.transformers.models import (
     assert_same,
     devices,
@@ -38,7 +40,8 @@ def dense_losses(stock, batch, monkeypatch):
     A row is a document, and its mean divergence weighs its share of the labels.
     """
     modeling, scores, chosen = sys.modules[type(stock).__module__], [], []
-    select, indexer = modeling.select_indexer_tokens, type(stock.model.layers[0].self_attn.indexer)
+    layers = decoder_of(stock).layers
+    select, indexer = modeling.select_indexer_tokens, type(layers[0].self_attn.indexer)
     with_gradients = inspect.unwrap(indexer.forward)
 
     def record(these, *args, **kwargs):
@@ -46,8 +49,8 @@ def dense_losses(stock, batch, monkeypatch):
         chosen.append(select(these.detach(), *args, **kwargs))
         return chosen[-1]
 
-    def forward(self, hidden_states, q_resid, **kwargs):
-        return with_gradients(self, hidden_states.detach(), q_resid.detach(), **kwargs)
+    def forward(self, **kwargs):
+        return with_gradients(self, **tree_map_only(torch.Tensor, torch.detach, kwargs))
 
     with monkeypatch.context() as patch:
         patch.setattr(modeling, "select_indexer_tokens", record)
@@ -55,7 +58,7 @@ def dense_losses(stock, batch, monkeypatch):
         output = stock(**batch, output_attentions=True)
     real, counts = batch["attention_mask"].bool(), (batch["labels"][:, 1:] != -100).sum(1, keepdim=True)
     shares = (counts / counts.sum() / real.sum(1, keepdim=True)).expand_as(real)[real]
-    weights = [w for w, layer in zip(output.attentions, stock.model.layers, strict=True) if layer.self_attn.indexer]
+    weights = [w for w, layer in zip(output.attentions, layers, strict=True) if layer.self_attn.indexer]
     divergence = 0
     for score, ids, weight in zip(scores, chosen, weights, strict=True):
         keys = (ids[..., None] == torch.arange(score.shape[-1], device=ids.device)).any(-2)[real]
@@ -74,7 +77,7 @@ def test_the_loss_and_every_gradient(family, device, mode, monkeypatch):
     if mode != "plain":
         patched.activation_checkpointing_enable({"use_reentrant": mode == "reentrant"})
     if "blocks" in mode:
-        monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 20)
+        monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 40)
     batches = [batch_of(device), batch_of(device)]
     outputs = [patched(**batch) for batch in batches]
     for batch, output in zip(batches, outputs, strict=True):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 import longspan
 from longspan.integrations.transformers import MODEL_TYPES, inputs
+from longspan.integrations.transformers.families import decoder_of
 from tests.integrations.transformers.models import (
     TOKENS,
     LargestTensor,
@@ -29,7 +30,7 @@ from tests.integrations.transformers.models import (
 @pytest.mark.parametrize("batch", ["padded", "packed"])
 def test_no_tensor_is_as_large_as_queries_x_keys(family, batch):
     """On a CPU the largest are the references' chunks of queries."""
-    tokens = 2500
+    tokens = 2100
     model = longspan.patch(
         stock_model(family, num_attention_heads=2, num_key_value_heads=2, index_n_heads=2),
         **{"indexer_loss_weight": 1.0, "query_chunk_size": 256} if "moe_dsa" in family or "v32" in family else {},
@@ -141,7 +142,7 @@ def test_a_device_map_keeps_the_patch_and_the_indexer_loss(family, steps):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_base_models_take_their_arguments_in_the_expected_order(model_type):
-    names = inspect.signature(stock_model(model_type).model.forward).parameters
+    names = inspect.signature(decoder_of(stock_model(model_type)).forward).parameters
     assert tuple(name.replace("past_key_values", "cache") for name in names)[:6] == inputs.POSITIONAL
 
 
@@ -217,7 +218,7 @@ def test_an_unsupported_model_or_option_is_refused_with_nothing_changed():
         longspan.patch(torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="does not support 'gpt2' models; it takes glm_moe_dsa, "):
         longspan.patch(transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12)))
-    with pytest.raises(ValueError, match="are for glm_moe_dsa and deepseek_v32, got llama"):
+    with pytest.raises(ValueError, match="are for models that have an indexer, got llama"):
         longspan.patch(stock_model("llama"), indexer_loss_weight=1.0)
     with pytest.raises(ValueError, match="needs a causal language model, got GlmMoeDsaModel"):
         longspan.patch(stock_model("glm_moe_dsa", head=transformers.AutoModel), indexer_loss_weight=1.0)

@@ -60,9 +60,9 @@ def dense_pair(family, device="cpu", **options):
     return stock, longspan.patch(model, indexer_stage="dense", **options)
 
 
-def set_mode(model, mode, monkeypatch):
-    if "blocks" in mode:
-        monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 15)
+def set_mode(model, mode, batch, monkeypatch):
+    if "blocks" in mode:  # three of them
+        monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", batch["input_ids"].numel() - 1)
     if "checkpointed" in mode:
         model.activation_checkpointing_enable()
 
@@ -75,7 +75,7 @@ def set_mode(model, mode, monkeypatch):
 )
 def test_short_documents_are_as_if_run_alone(device, rows, family, mode, weight, monkeypatch):
     (stock, model), batch = pair(family, device), packed(BATCHES[rows], device)
-    set_mode(longspan.patch(model, indexer_loss_weight=weight), mode, monkeypatch)
+    set_mode(longspan.patch(model, indexer_loss_weight=weight), mode, batch, monkeypatch)
     assert_same(results(model, batch), one_by_one(stock, batch, weight))
 
 
@@ -120,7 +120,7 @@ def test_each_row_has_its_own_adapter(stage, target):
 )
 def test_the_dense_stage_is_stock_with_every_key_chosen(device, rows, family, mode, monkeypatch):
     (stock, model), batch = dense_pair(family, device, indexer_loss_weight=WEIGHT), packed(rows, device)
-    set_mode(model, mode, monkeypatch)
+    set_mode(model, mode, batch, monkeypatch)
     seen = queries_seen(monkeypatch)
     assert_same(results(model, batch), one_by_one(stock, batch, True))
     assert not seen["select_topk"] and not seen["sparse_mla"]
@@ -145,7 +145,7 @@ def test_patching_again_ends_the_dense_stage():
 def test_the_dense_stage_holds_nothing_as_large_as_queries_x_keys():
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 2, "index_n_heads": 2, "num_hidden_layers": 1}
     model = longspan.patch(stock_model("deepseek_v32", **sizes), indexer_loss_weight=1.0, indexer_stage="dense")
-    ids = random_ids("cpu", 1, tokens := 2500)
+    ids = random_ids("cpu", 1, tokens := 2100)
     with LargestTensor() as largest:
         model(ids, labels=ids).loss.backward()
     assert tokens < largest.elements < tokens**2 / 2

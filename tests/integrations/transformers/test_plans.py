@@ -6,11 +6,11 @@ Starting a world is dear, so each test runs many cases in one.
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from transformers.distributed import DistributedConfig
 
 import longspan
 from longspan.integrations.transformers.families import FAMILIES, installed_release
+from longspan.integrations.transformers.releases import tiny_config
 from tests.integrations.transformers import sharded
 from tests.integrations.transformers.models import is_available, random_ids, stock_model
 from tests.integrations.transformers.sharded import Case, check
@@ -25,7 +25,7 @@ GENERATION = [sharded.generation, sharded.padded_generation, sharded.static_gene
 
 
 def has_experts(family):
-    return transformers.CONFIG_MAPPING[family].base_model_ep_plan is not None
+    return tiny_config(family).get_text_config().base_model_ep_plan is not None
 
 
 def before_and_after(family, plan):
@@ -45,14 +45,27 @@ def sharded_weights(family):
             sharded.load(Case(family, "expert", "never"))
 
 
-def pipeline(family):
-    for patched in ("before", "after"):
+def pipeline(family, ways=("before", "after")):
+    for patched in ways:
         case = Case(family, "pipeline", patched)
-        if not FAMILIES[family].pipelines:  # `what_stock_gets_wrong_in_a_pipeline` shows that stock fails too
+        if not FAMILIES[family].pipelines:  # `what_stock_gets_wrong_in_a_pipeline` shows why
             with pytest.raises(ValueError, match=f"pipeline parallelism .* {family}"):
                 check(case, sharded.logits)
         else:
             check(case, sharded.logits, sharded.padded_generation)
+
+
+def once_under_each_plan(family):
+    """The main families show that it makes no difference when a model is patched, or whether its loss is fused."""
+    case = Case(family, "tensor", "after", fused_loss=True)
+    if FAMILIES[family].sparse:
+        case = case._replace(indexer_loss_weight=0.3, reentrant=False, blocks=True)
+    check(case, sharded.training, sharded.padded_generation)
+    check(case._replace(plan="fsdp", patched="before"), sharded.training)
+    if HAS_EXPERT_PLANS and has_experts(family):
+        check(Case(family, "expert", "before"), sharded.training)
+    if FAMILIES[family].towers is None:  # transformers cannot load the others in stages
+        pipeline(family, ["after"])
 
 
 def every_cache(family):
@@ -131,10 +144,8 @@ def test_the_main_families_on_two_ranks(tmp_path):
 def test_every_other_family_on_two_ranks(tmp_path):
     others = [family for family in FAMILIES if family not in MAIN_FAMILIES]
     checks = {
-        sharded_weights: others,
-        pipeline: others,
+        once_under_each_plan: others,
         experts_with_fsdp: [GLM, "gpt_oss"] if HAS_EXPERT_PLANS else [],
-        indexer_loss: [family for family in others if FAMILIES[family].sparse],
         every_cache: [*MAIN_FAMILIES, DEEPSEEK],
         a_pipeline_has_no_loss: [DEEPSEEK, "llama"],
         what_stock_gets_wrong_in_a_pipeline: [GLM, DEEPSEEK, "llama"],

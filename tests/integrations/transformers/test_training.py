@@ -115,7 +115,7 @@ def test_two_checkpointed_forward_passes_then_both_backward_passes(family, devic
 @devices
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_long_inputs_go_in_blocks(family, device, checkpointed, monkeypatch):
-    monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 20)
+    monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 40)
     stock, patched = pair(family, device)
     if checkpointed:
         longspan.patch(patched, query_chunk_size=5).activation_checkpointing_enable()
@@ -126,8 +126,8 @@ def test_long_inputs_go_in_blocks(family, device, checkpointed, monkeypatch):
 @families
 @devices
 def test_autocast_is_as_close_to_float32_as_stock_autocast(family, device):
-    # Every key and expert is chosen, since a rounding that flips a choice would swamp the comparison.
-    stock, patched = pair(family, device, index_topk=TOKENS, num_experts_per_tok=4)
+    # Every key and expert is chosen and nothing clamped, since a rounding that flips a choice would swamp the rest.
+    stock, patched = pair(family, device, index_topk=TOKENS, num_experts_per_tok=4, swiglu_limit=1e3)
     ids, mask = random_ids(device), padding_mask("left", device)
     exact = real_logits(copy.deepcopy(stock), ids, mask)
     actual, plain = (real_logits(m, ids, mask, torch.autocast(device, torch.bfloat16)(m)) for m in (patched, stock))

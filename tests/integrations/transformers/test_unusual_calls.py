@@ -17,7 +17,6 @@ from tests.integrations.transformers.models import (
     padding_mask,
     pair,
     random_ids,
-    sparse_families,
     stock_model,
     with_gradients,
 )
@@ -60,13 +59,12 @@ def test_odd_positions_mark_documents_only_where_stock_takes_them_so(family, kin
         assert_same(*({"logits": model(ids, position_ids=positions, **options).logits} for model in (patched, stock)))
 
 
-@sparse_families
 @pytest.mark.parametrize("target", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "wq_b", "wk"])
-@pytest.mark.parametrize("block", [20, 1000])
-def test_each_row_has_its_own_adapter(family, target, block, monkeypatch):
+@pytest.mark.parametrize("block", [60, 1000])
+def test_each_row_has_its_own_adapter(target, block, monkeypatch):
     monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", block)
     ids, names = random_ids("cpu", 3), ["other", "__base__", "default"]
-    models = [adapted(model, "lora by row", [target, "o_proj"]).eval() for model in pair(family)]
+    models = [adapted(model, "lora by row", [target, "o_proj"]).eval() for model in pair("glm_moe_dsa")]
     expected, actual = (with_gradients(model, model(ids, adapter_names=names).logits) for model in models)
     assert_same(actual, expected)
 

@@ -33,7 +33,7 @@ LONG = [[13, 11], [TOKENS]]
 
 @sparse_families
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("block", [20, 1000])
+@pytest.mark.parametrize("block", [40, 1000])
 def test_checkpointing_chooses_once_and_attends_twice(family, reentrant, block, monkeypatch):
     monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", block)
     (stock, model), batch = pair(family), packed(LONG)
@@ -46,7 +46,7 @@ def test_checkpointing_chooses_once_and_attends_twice(family, reentrant, block, 
 
 
 @needs("glm_moe_dsa")
-@pytest.mark.parametrize("block", [20, 1000])
+@pytest.mark.parametrize("block", [40, 1000])
 @pytest.mark.parametrize("way", ["selective", "every other layer", "a hook", "router logits", "hidden states"])
 def test_other_ways_to_checkpoint(way, block, monkeypatch):
     monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", block)
@@ -67,7 +67,7 @@ def test_other_ways_to_checkpoint(way, block, monkeypatch):
 
 
 @needs("glm_moe_dsa")
-@pytest.mark.parametrize("block", [20, 1000])
+@pytest.mark.parametrize("block", [40, 1000])
 def test_recomputing_repeats_an_adapters_dropout(block, monkeypatch):
     """The gradient is then the slope of the loss under one seed."""
     peft = pytest.importorskip("peft")

@@ -14,7 +14,7 @@ from longspan.integrations.transformers.families import Options
 from longspan.integrations.transformers.inputs import next_tokens
 from longspan.integrations.transformers.surgery import forward_name, run_first
 
-LABELS = 5  # the place of `labels` among the positional arguments of `forward`
+LABELS = 5  # the earliest place of `labels` among the positional arguments of `forward`
 
 
 def set_loss_options(model: Any, options: Options) -> None:

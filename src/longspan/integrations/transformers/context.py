@@ -14,7 +14,8 @@ from torch.nn.functional import pad
 
 from longspan.core.torch_private import outside_graphs
 from longspan.integrations.transformers import inputs, plans
-from longspan.integrations.transformers.surgery import run_last
+from longspan.integrations.transformers.families import decoder_of
+from longspan.integrations.transformers.surgery import run_first, run_last
 from longspan.parallel import Sharding
 from longspan.parallel.dense import by_heads
 from longspan.parallel.sharding import checked_peers
@@ -93,9 +94,12 @@ class Targets:
 
 
 def set_group(base: Any, ranks: "dist.ProcessGroup | None") -> None:
-    base.context_group = None if ranks is None else Group(ranks)
+    decoder = decoder_of(base)
+    decoder.context_group = None if ranks is None else Group(ranks)
     if ranks is not None:
-        run_last(base, _gather_outputs, with_kwargs=True)
+        run_last(decoder, _gather_outputs, with_kwargs=True)
+        if decoder is not base:
+            run_first(base, _check_same_media)
 
 
 def check_call(base: Any, given: dict[str, Any]) -> None:
@@ -121,7 +125,23 @@ def _check_same_batch(ranks: "dist.ProcessGroup", given: dict[str, Any]) -> None
     for name in _COMPARED:
         x = given[name].ids if isinstance(given.get(name), Targets) else given.get(name)
         marks.append(marks[0] if x is None else _checksum(x.to(tokens.device)))
-    everyones = Sharding.contiguous(ranks.size(), ranks).gather(torch.stack(marks)[None])
+    _check_same(ranks, torch.stack(marks))
+
+
+@outside_graphs
+def _check_same_media(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A hook on a multimodal model, whose text model sees only the embeddings of the ids and the images."""
+    if (group := decoder_of(base).context_group) is None:
+        return
+    given = [x for name, x in (*enumerate(args), *kwargs.items()) if isinstance(x, Tensor) and name != "inputs_embeds"]
+    total = torch.zeros(1, dtype=torch.long, device=(given or [kwargs["inputs_embeds"]])[0].device)
+    for x in given:
+        total += _checksum(x.detach().float().view(torch.int32) if x.is_floating_point() else x).to(total.device)
+    _check_same(group.ranks, total)
+
+
+def _check_same(ranks: "dist.ProcessGroup", marks: Tensor) -> None:
+    everyones = Sharding.contiguous(ranks.size(), ranks).gather(marks[None])
     if (everyones != everyones[0]).any():
         raise ValueError(DIFFERENT_BATCHES)
 
@@ -142,12 +162,14 @@ def own_arguments(base: Any, given: dict[str, Any], documents: Tensor | None, ba
     else:
         sharding = Sharding.contiguous(batch * length, ranks)
     positions = given.get("position_ids")
-    positions = (torch.arange(length) if positions is None else positions).to(tokens.device).expand(batch, length)
-    share = Share(sharding, positions)
+    positions = (torch.arange(length) if positions is None else positions).to(tokens.device)
+    axes = positions.expand(positions.shape[0] if positions.dim() == 3 else 1, batch, length)  # images have several
+    share = Share(sharding, axes.amax(0))
+    positions = torch.stack([share.own(axis) for axis in axes]) if positions.dim() == 3 else share.own(axes[0])
     if (targets := given.get("context_targets")) is not None:
         targets.share = share
     own = {name: share.own(given[name]) for name in ("input_ids", "inputs_embeds") if given.get(name) is not None}
-    changes = {"position_ids": share.own(positions), "use_cache": False, "return_dict": True, "context_share": share}
+    changes = {"position_ids": positions, "use_cache": False, "return_dict": True, "context_share": share}
     as_tuple = not (base.config.return_dict if given.get("return_dict") is None else given["return_dict"])
     return given | own | changes | {"context_as_tuple": as_tuple}, share
 

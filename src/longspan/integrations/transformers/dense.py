@@ -15,7 +15,7 @@ from transformers.masking_utils import create_masks_for_generate
 from longspan.core.torch_private import assert_on_device
 from longspan.integrations.transformers import context, inputs
 from longspan.integrations.transformers.documents import check_unnumbered, document_offsets, mark_cache
-from longspan.integrations.transformers.families import FAMILIES, Options, installed_release
+from longspan.integrations.transformers.families import Options, decoder_of, family_of, installed_release
 from longspan.integrations.transformers.surgery import run_first, run_last
 from longspan.ops.attention.api import attention, plan_ranges, range_attention
 
@@ -193,16 +193,20 @@ def _across_gaps(
     return range_attention(q[rows], k, v, plan, **{name: x for name, x in options.items() if name != "window"})
 
 
-def _pass_documents(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A hook on the base model. It finds the call's packed documents once, for every layer."""
-    given = inputs.checked_arguments(base.config, args, kwargs)
-    context.check_call(base, given)
+def dense_documents(base: Any, given: dict[str, Any]) -> Tensor | None:
+    """The keyword `documents`, which `dense_attention` needs."""
     makes_cache = base.config.use_cache if given.get("use_cache") is None else given["use_cache"]
     makes_cache = makes_cache and not (base.gradient_checkpointing and base.training and torch.is_grad_enabled())
     # Stock models look for documents in the positions only if there is neither a mask nor a cache.
     bare = given.get("attention_mask") is None and inputs.cache_of(given) is None and not makes_cache
-    split_at_jumps = bare and _RELEASE >= FAMILIES[base.config.model_type].splits_at_jumps_from
-    documents = document_offsets(given, split_at_jumps)
+    return document_offsets(given, split_at_jumps=bare and _RELEASE >= family_of(base.config).splits_at_jumps_from)
+
+
+def _pass_documents(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A hook on the base model. It finds the call's packed documents once, for every layer."""
+    given = inputs.checked_arguments(base.config, args, kwargs)
+    context.check_call(base, given)
+    documents = dense_documents(base, given)
     if base.context_group is None:
         return args, kwargs | {"documents": documents}
     own, share = context.own_arguments(base, given, documents, balanced=False)  # each process attends over all tokens
@@ -223,8 +227,8 @@ def _masks_for_generate(**arguments: Any) -> Any:
 
 
 def patch_layers(model: Any, options: Options) -> None:
-    run_first(model.base_model, _pass_documents)
-    run_last(model.base_model, _mark_output_cache, with_kwargs=True)
+    run_first(decoder_of(model), _pass_documents)
+    run_last(decoder_of(model), _mark_output_cache, with_kwargs=True)
     model.create_masks_for_generate = _masks_for_generate
 
 

@@ -37,7 +37,7 @@ def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | No
         begins, positions = [], given.get("position_ids")
         real = None if mask is None else mask.to(device, torch.bool)
         if positions is not None and length > 1:
-            positions = positions.to(device).expand(batch, length)
+            positions = _on_one_axis(positions.to(device)).expand(batch, length)
             begins.append(positions.diff() != 1 if split_at_jumps else _restarts(positions, real, cache))
         if mask is not None and real is not None and mask.dtype != torch.bool:
             numbers = mask.to(device)
@@ -81,6 +81,19 @@ def check_none(faults: Tensor, message: str) -> None:
         assert_on_device(~faults.any(), message)
     elif faults.any():
         raise ValueError(message)
+
+
+def _on_one_axis(positions: Tensor) -> Tensor:
+    """A multimodal model's positions may be `[time, height, width]`, or those after the text's own.
+
+    An image's tokens share a time, and only the first has it on all three axes. The others are made to rise after it.
+    """
+    if positions.dim() < 3:
+        return positions
+    if positions.shape[0] == 4:
+        return positions[0]
+    time, length = positions[0], positions.shape[2]
+    return time * (length + 1) + (positions != time).any(0) * torch.arange(1, length + 1, device=time.device)
 
 
 def _against_previous(values: Tensor, real: Tensor, compare: Any) -> Tensor:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import masking_utils
 
 from longspan.integrations.transformers import context, dsa_attention, dsa_loss, inputs
@@ -12,21 +12,21 @@ from longspan.integrations.transformers.dsa_attention import SparseAttention
 from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
 from longspan.integrations.transformers.dsa_layout import SparseLayout, layout_from_counts
 from longspan.integrations.transformers.dsa_plain import Plain, find_plain
-from longspan.integrations.transformers.families import Options
+from longspan.integrations.transformers.families import Options, decoder_of
 from longspan.integrations.transformers.surgery import has_call_hooks, replace_classes, run_first
 
 LAYER_TYPE = "indexed_attention"
 
 
 def patch_sparse_layers(
-    model: Any, options: Options, attention: type[SparseAttention], decoder_layer: type[SparseDecoderLayer]
+    model: Any, options: Options, attention: type[SparseAttention], *others: type[nn.Module]
 ) -> None:
-    """The two classes must keep transformers' names, since sharding policies find layers by class name."""
-    replace_classes(model, attention, decoder_layer)
+    """`others` include the decoder layer. The classes keep transformers' names, by which sharding policies go."""
+    replace_classes(model, attention, *others)
     for module in model.modules():
         if isinstance(module, attention):
             module.query_chunk_size = options.query_chunk_size
-    run_first(base := model.base_model, _replace_mask)
+    run_first(base := decoder_of(model), _replace_mask)
     base.indexer_loss_weight, base.indexer_stage = options.indexer_loss_weight, options.indexer_stage
     base.trainer_step = None
 
@@ -45,7 +45,8 @@ def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         layout = whole.for_own_tokens(share)
         if losses is not None:
             losses.shares, losses.share = share.own(losses.shares, 0), share
-    return (), given | {"attention_mask": {LAYER_TYPE: _with_blocks(base, layout, whole)}, "indexer_losses": losses}
+    masks = given.pop("other_masks", {}) | {LAYER_TYPE: _with_blocks(base, layout, whole)}  # see `dots3_note.py`
+    return (), given | {"attention_mask": masks, "indexer_losses": losses}
 
 
 def _whole_layout(config: Any, given: dict[str, Any]) -> SparseLayout:

@@ -42,7 +42,8 @@ class Queries(NamedTuple):
 
     latent: Tensor  # [batch, length, dim]: what the indexer makes its own queries from
     inputs: Tensor  # [batch, length, dim]
-    projection: Callable[[Tensor], Tensor]  # from some tokens' `inputs` to `[batch, tokens, heads * qk_head_dim]`
+    # From some tokens' `inputs` to `[batch, tokens, heads * qk_head_dim]`; None if they are that already.
+    projection: Callable[[Tensor], Tensor] | None
 
 
 class Index(NamedTuple):
@@ -84,8 +85,10 @@ class SparseAttention(nn.Module):
     | --- | --- |
     | The queries | `make_queries` |
     | The indexer's projections or RoPE | `make_index_queries`, `make_index_keys`, `rotate_index` |
+    | Layers without RoPE | `make_angles` |
+    | Queries that grow with their position | `scale_queries`, `scale_index_queries` |
     | Several tokens share an index key | `pool_index_keys`, `choose_keys`, `plain_length` |
-    | The attention's keys | `make_latents` |
+    | The attention's keys | `make_latents`; `all_latents` if layers share them |
     | Sinks in the softmax | `sink_logits` |
     | A gate on the output | `gate_output` |
     | Heads divided among processes | `head_mesh` |
@@ -102,6 +105,9 @@ class SparseAttention(nn.Module):
 
         def __getattr__(self, name: str) -> Any: ...
 
+    def make_angles(self, position_embeddings: tuple[Tensor, Tensor]) -> Angles:
+        return angles_of(position_embeddings)
+
     def make_queries(self, hidden: Tensor) -> Queries:
         latent = self.q_a_layernorm(self.q_a_proj(hidden))
         return Queries(latent, latent, self.q_b_proj)
@@ -112,6 +118,13 @@ class SparseAttention(nn.Module):
         q = self.rotate_index(indexer.wq_b(query_latent).unflatten(2, (indexer.n_heads, -1)), angles)
         weights = indexer.weights_proj(hidden.to(indexer.weights_proj.weight.dtype)).float() * indexer.n_heads**-0.5
         return q, weights
+
+    def scale_queries(self, queries: Queries, positions: Any) -> Queries:
+        """`positions` are the call's `position_ids`."""
+        return queries
+
+    def scale_index_queries(self, q: Tensor, positions: Any) -> Tensor:
+        return q
 
     def make_index_keys(self, hidden: Tensor, angles: Angles) -> Tensor:
         """`[batch, length, dim]`."""
@@ -158,20 +171,27 @@ class SparseAttention(nn.Module):
         """The `DeviceMesh` among whose processes the heads are divided, or None if this one has them all."""
         return None if own_heads == self.num_heads else plans.tensor_parallel_mesh(self.kv_b_proj)
 
-    def make_keys(
-        self, hidden: Tensor, angles: Angles, layout: SparseLayout, with_loss: bool, cache: Any, kwargs: Any
-    ) -> Keys:
-        """The cache keeps transformers' format."""
-        key_up, value_up = _up_projections(self, hidden)
-        mesh, (latent, rotary) = self.head_mesh(key_up.shape[1]), self.make_latents(hidden, angles)
+    def all_latents(
+        self, hidden: Tensor, angles: Angles, layout: SparseLayout, mesh: Any, cache: Any, kwargs: Any
+    ) -> list[Tensor]:
+        """The parts of every slot's key: the call's, the cache's and other processes'. `mesh` is `head_mesh`'s."""
+        latent, rotary = self.make_latents(hidden, angles)
         if cache is not None:
             latent, rotary = cache.update(latent[:, None], rotary[:, None], self.layer_idx, kwargs=kwargs)
             mark_cache(cache, layout.documents, hidden.shape[1])
         if mesh is not None:  # stock sums this gradient at the input of kv_b_proj, which the latents skip here
             latent = plans.with_summed_gradient(latent, mesh)
-        latents = [latent, rotary]
-        if layout.share is not None:
-            latents = [layout.whole_rows(torch.cat(latents, -1).to(key_up.dtype))]
+        if layout.share is None:
+            return [latent, rotary]
+        return [layout.whole_rows(for_matmul(torch.cat([latent, rotary], -1)))]
+
+    def make_keys(
+        self, hidden: Tensor, angles: Angles, layout: SparseLayout, with_loss: bool, cache: Any, kwargs: Any
+    ) -> Keys:
+        """The cache keeps transformers' format."""
+        key_up, value_up = _up_projections(self, hidden)
+        mesh = self.head_mesh(key_up.shape[1])
+        latents = self.all_latents(hidden, angles, layout, mesh, cache, kwargs)
         check_slots(latents[0].shape[-2], layout.slots)
 
         index, indexer = None, self.indexer
@@ -179,7 +199,7 @@ class SparseAttention(nn.Module):
         if indexer is not None and (layout.chooses or with_loss or cache is not None or is_intercepted(indexer)):
             # The indexer learns from its own loss only, and that loss trains nothing else.
             with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
-                index = layout.whole_rows(self.make_index_keys(hidden.detach(), angles))
+                index = layout.whole_rows(self.make_index_keys(hidden.detach(), _fixed(angles)))
                 index = self.pool_index_keys(index, layout, cache).flatten(0, 1)
             if with_loss and index.shape[0] != layout.counts.shape[0] * layout.slots:
                 raise ValueError("the indexer loss needs an index key for each token, and this model pools them")
@@ -194,19 +214,17 @@ class SparseAttention(nn.Module):
 
         A decoder layer that runs in blocks passes the `keys` of all its tokens.
         """
-        layout, angles, with_loss = (
-            checked_layout(attention_mask),
-            angles_of(position_embeddings),
-            token_losses is not None,
-        )
+        layout, angles = checked_layout(attention_mask), self.make_angles(position_embeddings)
+        with_loss, positions = token_losses is not None, kwargs.get("position_ids")
         check_dropout(self.attention_dropout if self.training else 0)
-        queries = self.make_queries(hidden_states)
+        queries = self.scale_queries(self.make_queries(hidden_states), positions)
         keys = keys or self.make_keys(hidden_states, angles, layout, with_loss, cache, kwargs)
 
         ids, index = prev_topk_indices, None
         if keys.index_keys is not None:
             with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
-                q, weights = self.make_index_queries(hidden_states.detach(), queries.latent.detach(), angles)
+                q, weights = self.make_index_queries(hidden_states.detach(), queries.latent.detach(), _fixed(angles))
+                q = self.scale_index_queries(q, positions)
                 index = Index(q, keys.index_keys.to(q.dtype), weights)
             ids = _chosen_once(self, index, layout, kept) if layout.chooses else None
             index = index if with_loss else None
@@ -216,12 +234,13 @@ class SparseAttention(nn.Module):
 
         kv, kv_ids = _keys_by_id(keys, ids, may_renumber=cache is not None and not with_loss and not any(layout.plain))
         inputs, projection = queries.inputs, queries.projection
-        hooked = has_call_hooks(projection)  # they expect whole rows, and are gone when a block is recomputed
+        if projection is not None and has_call_hooks(projection):
+            inputs, projection = projection(inputs), None  # hooks expect whole rows, and are gone in a recomputed block
         shared = Shared(
-            None if hooked else projection, keys.key_up, keys.value_up, kv[:, None], self.sink_logits(), self.scaling,
-            keys.head_mesh, layout.share,
+            projection, keys.key_up, keys.value_up, kv[:, None], self.sink_logits(), self.scaling, keys.head_mesh,
+            layout.share,
         )  # fmt: skip
-        tokens = Tokens(projection(inputs) if hooked else inputs, *angles, layout.starts, layout.ends, kv_ids)
+        tokens = Tokens(inputs, *angles, layout.starts, layout.ends, kv_ids)
         if index is not None:
             shared = shared._replace(index_keys=index.k, index_scale=self.indexer.softmax_scale)
             tokens = tokens._replace(index_q=index.q, weights=index.weights)
@@ -236,6 +255,11 @@ def checked_layout(mask: object) -> SparseLayout:
     if not isinstance(mask, SparseLayout):
         raise unsupported_mask(mask) if mask is None else ValueError(_OUTSIDE)
     return mask
+
+
+def _fixed(angles: Angles) -> Angles:
+    """Some families learn their RoPE, but not from the indexer loss."""
+    return (angles[0].detach(), angles[1].detach()) if angles[0].requires_grad else angles
 
 
 def _chosen_once(layer: SparseAttention, index: Index, layout: SparseLayout, kept: Kept | None) -> Tensor:

@@ -30,7 +30,8 @@ def map_heads(x: Tensor, matrices: Tensor | None, angles: Angles | None = None) 
     `matrices` is `[1 or batch, heads, leading features, dim]`, or None to leave those features as they are.
     Without `angles`, all features are leading.
     """
-    if torch.compiler.is_compiling() or (matrices is not None and matrices.shape[0] > 1):
+    learns_angles = angles is not None and angles[0].requires_grad and torch.is_grad_enabled()
+    if torch.compiler.is_compiling() or learns_angles or (matrices is not None and matrices.shape[0] > 1):
         front, back = _ends(x, angles)
         front = front if matrices is None else torch.einsum("bthd,bhdr->bthr", front, matrices)
         return front if angles is None else torch.cat([front, rotate(back, angles).to(x.dtype)], -1)
@@ -39,7 +40,7 @@ def map_heads(x: Tensor, matrices: Tensor | None, angles: Angles | None = None) 
 
 
 def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
-    return x.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
+    return x.unflatten(-1, (x.shape[-1] // 2, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
 
 
 def _ends(x: Tensor, angles: Angles | None) -> tuple[Tensor, ...]:

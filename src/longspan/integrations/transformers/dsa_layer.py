@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longspan.integrations.transformers.dsa_attention import Kept, Keys, checked_layout
-from longspan.integrations.transformers.dsa_heads import angles_of
 from longspan.integrations.transformers.dsa_layout import SparseLayout
 from longspan.integrations.transformers.dsa_loss import Losses, TokenLosses
 from longspan.integrations.transformers.inputs import has_lora_variant
@@ -21,13 +20,17 @@ from longspan.integrations.transformers.surgery import is_intercepted
 
 
 class SparseDecoderLayer(nn.Module):
-    """`class Layer(SparseDecoderLayer, stock.Layer)`. The stock layer's attention reads `input_layernorm(hidden)`."""
+    """`class Layer(SparseDecoderLayer, stock.Layer)`."""
 
     gradient_checkpointing: bool
 
     if TYPE_CHECKING:  # submodules come from the stock class
 
         def __getattr__(self, name: str) -> Any: ...
+
+    def attention_input(self, hidden: Tensor) -> Tensor:
+        """What the stock layer gives its attention."""
+        return self.input_layernorm(hidden)
 
     def __call__(self, *args: Any, indexer_losses: Losses | None = None, **kwargs: Any) -> Any:
         attention = self.self_attn
@@ -76,10 +79,9 @@ class SparseDecoderLayer(nn.Module):
         results = super().forward(*args, token_losses=(losses := TokenLosses()), **kwargs)
         return *(results if isinstance(results, tuple) else (results,)), losses.value
 
-    def _make_keys(self, hidden: Tensor, embeddings: Any, layout: SparseLayout, with_loss: bool) -> Keys:
-        keys = self.self_attn.make_keys(
-            self.input_layernorm(hidden), angles_of(embeddings), layout, with_loss, None, {}
-        )
+    def _make_keys(self, hidden: Tensor, embeddings: Any, layout: SparseLayout, with_loss: bool, kwargs: Any) -> Keys:
+        angles = self.self_attn.make_angles(embeddings)
+        keys = self.self_attn.make_keys(self.attention_input(hidden), angles, layout, with_loss, None, kwargs)
         return keys._replace(latents=[keys.joined(keys.slot_of_id)], slot_of_id=None)
 
     def _forward_in_blocks(
@@ -88,19 +90,21 @@ class SparseDecoderLayer(nn.Module):
         """Only the keys join tokens. With those made, each block goes through the whole layer in its own checkpoint."""
         layout, attention = checked_layout(attention_mask), self.self_attn
         recomputed = functools.partial(self._gradient_checkpointing_func, use_reentrant=False)
-        keys = recomputed(self._make_keys, hidden, position_embeddings, layout, with_indexer_loss)
+        earlier_ids, positions = kwargs.pop("prev_topk_indices", None), kwargs.pop("position_ids")
+        make_keys = functools.partial(self._make_keys, kwargs=kwargs)
+        keys = recomputed(make_keys, hidden, position_embeddings, layout, with_indexer_loss)
 
         def cut(x: Tensor) -> tuple[Tensor, ...]:
             return x.split(layout.block_length, 1)
 
-        earlier_ids = kwargs.pop("prev_topk_indices", None)
+        positions = positions.split(layout.block_length, -1)
         shared_ids = cut(earlier_ids) if attention.indexer is None and earlier_ids is not None else None
         (cos, sin), kept, results = map(cut, position_embeddings), [self._new_kept() for _ in layout.plain], []
         for number, (part, own) in enumerate(zip(cut(hidden), layout.blocks(), strict=True)):
             block = functools.partial(
                 self._stock_forward, with_indexer_loss=with_indexer_loss, attention_mask=own, keys=keys,
-                position_embeddings=(cos[number], sin[number]), kept=kept[number], **kwargs,
-                **({} if shared_ids is None else {"prev_topk_indices": shared_ids[number]}),
+                position_embeddings=(cos[number], sin[number]), position_ids=positions[number], kept=kept[number],
+                **kwargs, **({} if shared_ids is None else {"prev_topk_indices": shared_ids[number]}),
             )  # fmt: skip
             results.append(recomputed(block, part))
         if not isinstance(results[0], tuple):

@@ -38,6 +38,10 @@ def _capped(config: Any, logits: Tensor) -> Tensor:
     return logits if cap is None else (logits / cap).tanh() * cap
 
 
+def _scaled_down(config: Any, logits: Tensor) -> Tensor:
+    return logits / config.logits_scaling
+
+
 @dataclass(frozen=True)
 class Family:
     """What longspan must know about one family. The defaults describe Llama."""
@@ -50,8 +54,10 @@ class Family:
     # From this release on, a dense stock model begins a new document wherever `position_ids` jump.
     splits_at_jumps_from: tuple[int, ...] = (5, 16)
     llama_norm: bool = True  # whether its RMSNorm is Llama's, which `norms.py` replaces
-    pipelines: bool = True  # whether transformers can run it in pipeline stages
+    pipelines: bool = True  # whether it runs in transformers' pipeline stages
     final_logits: Callable[[Any, Tensor], Tensor] = _unchanged  # `(config, logits)`: what follows the model's head
+    # For a multimodal family: the tiny model's settings beside `text_config`, which gets `tiny`.
+    towers: Mapping[str, Any] | None = None
 
     @property
     def has_own_code(self) -> bool:
@@ -74,6 +80,18 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _WINDOW: dict[str, Any] = {"sliding_window": 6}
 _QWEN_WINDOW = _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
 _FINAL_CAP = {"final_logit_softcapping": 2.0}
+_MLA = {name: x for name, x in _SPARSE.items() if not name.startswith("index_")} | {"head_dim": 8}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_FULL_THEN_WINDOW = _WINDOW | {"layer_types": ["full_attention", "sliding_attention"]}
+_GRANITE_SWA = _FULL_THEN_WINDOW | {"attention_multiplier": 0.4, "logits_scaling": 3.0, "layer_rope_theta": [0, 100]}
+_HY_V4 = _SPARSE | {"indexer_types": ["full", "shared"], "hc_mult": 2, "swiglu_limit": 1.5}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION = _TOWER | {"patch_size": 2}
+_DOTS3_WINDOW = {
+    "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 8, "swa_kv_lora_rank": 24,
+    "swa_head_dim": 24, "swa_qk_nope_head_dim": 16, "swa_v_head_dim": 8, "sliding_window": 6,
+    "layer_types": ["indexed_attention", "sliding_attention"], "shared_experts_intermediate_size": 16,
+}  # fmt: skip
 
 FAMILIES = {
     "glm_moe_dsa": Family(
@@ -88,6 +106,40 @@ FAMILIES = {
         module=".deepseek_v32",
         sparse=True,
         oldest=(5, 26),
+    ),
+    "axk2": Family(_SPARSE | {"gated_norm_rank": 4}, module=".axk2", sparse=True, oldest=(5, 26)),
+    "hy_v4": Family(_HY_V4, module=".hy_v4", sparse=True, pipelines=False, oldest=(5, 26)),
+    "hy_v4_vl": Family(
+        _HY_V4 | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}},
+        module=".hy_v4_vl",
+        sparse=True,
+        pipelines=False,
+        oldest=(5, 26),
+        towers={"vision_config": _VISION | {"out_hidden_size": 32, "max_image_size": 8}, "image_token_id": 63},
+    ),
+    "mistral_large4": Family(
+        _SPARSE
+        | _FINAL_CAP
+        | {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 0], "kv_source_layers": [0, 1, 0, 1]}
+        | {"indexer_types": ["full", "shared", "shared", "full"], "first_k_dense_replace": 3, "rope_parameters": _YARN},
+        module=".mistral_large4",
+        sparse=True,
+        pipelines=False,
+        oldest=(5, 26),
+        final_logits=_capped,
+        towers={"vision_config": _VISION | {"model_type": "pixtral", "image_size": 16}, "image_token_index": 63},
+    ),
+    "dots3_note": Family(
+        _SPARSE | _DOTS3_WINDOW,
+        module=".dots3_note",
+        sparse=True,
+        pipelines=False,
+        oldest=(5, 26),
+        towers={
+            "vision_config": _VISION | {"adapter_in_dim": 16, "adapter_out_dim": 32, "mlp_layer_types": ["dense"]},
+            "audio_config": _TOWER | {"adapter_input_size": 16, "adapter_out_dim": 32, "downsample_hidden_size": 2},
+            "image_token_id": 63,
+        },
     ),
     "gpt_oss": Family(
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
@@ -115,11 +167,44 @@ FAMILIES = {
     ),
     "phi3": Family(_WINDOW),
     "olmo2": Family(llama_norm=False),
-    "granite": Family(
-        {"attention_multiplier": 0.4, "logits_scaling": 3.0},
-        final_logits=lambda config, logits: logits / config.logits_scaling,
-    ),
+    "granite": Family({"attention_multiplier": 0.4, "logits_scaling": 3.0}, final_logits=_scaled_down),
     "smollm3": Family(),
     "glm4": Family(),
     "cohere": Family(llama_norm=False, final_logits=lambda config, logits: logits * config.logit_scale),
+    "deepseek_v3": Family(_MLA | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "glm4_moe": Family(_ROUTED),
+    "glm4_moe_lite": Family(_MLA),
+    "mimo_v2_flash": Family(_ROUTED | _FULL_THEN_WINDOW | {"head_dim": 24, "v_head_dim": 16}),
+    "granite_swa": Family(_GRANITE_SWA, final_logits=_scaled_down),
+    "granitemoe_swa": Family(_GRANITE_SWA | {"num_local_experts": 4}, final_logits=_scaled_down),
+    "flint": Family(
+        _EXPERTS | _FULL_THEN_WINDOW | {"shared_expert_intermediate_size": 16, "mlp_only_layers": [0]},
+        llama_norm=False,
+        oldest=(5, 26),
+    ),
+    "vaultgemma": Family(
+        _WINDOW | _FINAL_CAP | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+        llama_norm=False,
+        final_logits=_capped,
+    ),
 }
+# The families whose indexers longspan cannot compute, and why.
+REFUSED = {
+    "minimax_m3_vl": "each head of its indexer chooses blocks of keys by their best score",
+    "kolibri1_1": "its indexer chooses in two stages, on keys rounded to four bits",
+}
+
+
+def family_name(config: Any) -> str:
+    """A config's key in `FAMILIES`, if it has one. A multimodal family's text model goes by the family's name."""
+    whole = config.model_type.removesuffix("_text")
+    return whole if whole in FAMILIES and FAMILIES[whole].towers is not None else config.model_type
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES[family_name(config)]
+
+
+def decoder_of(model: Any) -> Any:
+    """The model that holds the layers: the base model, or a multimodal one's text model."""
+    return getattr(model.base_model, "language_model", model.base_model)

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from longspan.integrations.transformers.context import Targets
-from longspan.integrations.transformers.families import FAMILIES
+from longspan.integrations.transformers.families import decoder_of, family_of
 from longspan.integrations.transformers.inputs import has_lora_variant, next_tokens, uses_float16
 
 CHUNK_TOKENS = 4096  # smaller chunks are slower, since each one adds to the whole of the head's gradient
@@ -39,9 +39,10 @@ def forward_without_logits(
     if has_lora_variant(head, "ALora"):
         raise ValueError("fused_loss cuts rows into chunks, so the head cannot have aLoRA, which counts their tokens")
     project, replaced = head.forward, "forward" in vars(head)
-    finish = functools.partial(FAMILIES[model.config.model_type].final_logits, model.config)
+    decoder = decoder_of(model)
+    finish = functools.partial(family_of(model.config).final_logits, decoder.config)
 
-    shared = None if model.base_model.context_group is None else Targets(targets)
+    shared = None if decoder.context_group is None else Targets(targets)
     if shared is not None:
         if not isinstance(kept := kwargs.get("logits_to_keep", 0), int) or kept:
             raise ValueError("with context_group, a call with labels cannot have logits_to_keep")

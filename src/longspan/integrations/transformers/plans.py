@@ -30,8 +30,8 @@ def refuse_pipeline(model: Any, args: Any, kwargs: Any) -> None:
     """Runs on the outer model, so that every stage raises before it starts to wait for another."""
     if is_pipelined(model):
         raise ValueError(
-            f"transformers' pipeline parallelism cannot run {model.config.model_type} models, patched or not: "
-            "their layers hand on the chosen keys, and a stage hands on only the hidden states"
+            f"pipeline parallelism is not supported for {model.config.model_type} models: a stage hands on only the "
+            "hidden states, and their layers or towers need more"
         )
 
 

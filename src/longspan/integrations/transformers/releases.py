@@ -28,9 +28,16 @@ def check_release(model_type: str) -> None:
 
 
 def tiny_config(model_type: str, **changes: Any) -> Any:
-    return transformers.AutoConfig.for_model(
-        model_type, **copy.deepcopy({**TINY, **FAMILIES[model_type].tiny, **changes})
-    )
+    """In a multimodal family, `changes` go to the text model."""
+    family = FAMILIES[model_type]
+    settings = {**TINY, **family.tiny, **changes}
+    settings = settings if family.towers is None else {**family.towers, "text_config": settings}
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+
+
+def language_model_class(model_type: str) -> Any:
+    multimodal = FAMILIES[model_type].towers is not None
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
 
 
 @functools.cache
@@ -58,14 +65,14 @@ def _verify(model_type: str, version: str) -> None:
 def _compare_with_stock(model_type: str) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        stock = transformers.AutoModelForCausalLM.from_config(
+        stock = language_model_class(model_type).from_config(
             tiny_config(model_type), attn_implementation="eager", dtype=torch.float32
         )
         # Inside `from_pretrained`, new weights are left uninitialised.
         stock.load_state_dict(
             {name: 0.3 * torch.randn(x.shape, dtype=x.dtype) for name, x in stock.state_dict().items()}, assign=True
         )
-        ids = torch.randperm(stock.config.vocab_size)[:48].view(2, 24)
+        ids = torch.randperm(stock.config.get_text_config().vocab_size)[:48].view(2, 24)
     patched = copy.deepcopy(stock)
     patch_model(patched, Options(fused_loss=True))
     actual = _run_trials(patched, ids)

@@ -1,5 +1,6 @@
 """Changing one model's modules in place, in ways that survive `copy.deepcopy` and pickling."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -26,9 +27,21 @@ def replace_classes(model: nn.Module, *replacements: type[nn.Module]) -> None:
                 raise ValueError(f"{name} must be a plain {stock.__name__}, got {own.__name__}")
     for module, replacement in changes:
         name = forward_name(module)  # a stock `forward` that is stored on the instance would hide the new class's
-        if vars(module).get(name) == type(module).forward.__get__(module):
-            vars(module)[name] = replacement.forward.__get__(module)
+        if name in vars(module):
+            old, new = type(module).forward.__get__(module), replacement.forward.__get__(module)
+            vars(module)[name] = _rebound(vars(module)[name], old, new)
         module.__class__ = replacement
+
+
+def _rebound(forward: Any, old: Any, new: Any) -> Any:
+    """`forward` with `new` in place of `old`, also inside the closures with which tensor parallelism wraps it."""
+    if inspect.ismethod(forward):
+        return new if forward == old else forward
+    if inspect.isfunction(forward):
+        for name, cell in zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True):
+            if name == "original_forward":
+                cell.cell_contents = _rebound(cell.cell_contents, old, new)
+    return forward
 
 
 def forward_name(module: nn.Module) -> str:
