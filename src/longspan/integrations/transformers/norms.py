@@ -33,8 +33,9 @@ def _blank(stock: type) -> nn.Module:
 
 def fuse_norms(model: nn.Module, stock_model: type) -> None:
     """Changes the family's own norms. One that something else has replaced or wrapped is left as it is."""
-    name = stock_model.__name__.removesuffix("Model").removesuffix("Text") + "RMSNorm"
+    prefix = stock_model.__name__.removesuffix("Model")
+    names = prefix + "RMSNorm", prefix.removesuffix("Text") + "RMSNorm"
     for module in model.modules():
         own: type = type(module)
-        if own.__module__ == stock_model.__module__ and own.__name__ == name:
+        if own.__module__ == stock_model.__module__ and own.__name__ in names:
             module.__class__ = _fused(own)
