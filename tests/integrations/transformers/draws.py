@@ -66,7 +66,7 @@ def draw(seed):
         case.packing, case.cache = None, case.cache and "own"
     if case.adapter == "activated lora":  # it looks for its tokens in each call's whole rows
         case.packing, case.cache = None, case.cache and "own"
-    if case.adapter == "prefix" and case.family in ("deepseek_v3", "glm4_moe_lite", "mimo_v2_flash"):
+    if case.adapter == "prefix" and case.family in ("deepseek_v3", "glm4_moe_lite", "mimo_v2_flash", "glm5_next"):
         case.adapter = "prompt"  # PEFT's prefix has the wrong shape for their caches, in stock too
     if case.stepped or case.adapter in ("lora by row", "activated lora", "prefix"):  # stock cannot checkpoint these
         case.reentrant = None

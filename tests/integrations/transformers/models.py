@@ -14,7 +14,7 @@ from longspan.integrations.transformers.releases import language_model_class, ti
 
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
 # These begin at values with which leaving them out would change nothing.
-STARTS_NEUTRAL = re.compile(r"\.sinks$|softmax_scaling|rotary_emb\.alpha|hc[._](scale|base)$")
+STARTS_NEUTRAL = re.compile(r"\.sinks$|softmax_scaling|rotary_emb\.alpha|hc[._](scale|base)$|position_bias$|_ape$")
 
 sparse_families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32"])  # see also test_families.py
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "gpt_oss", "gemma2", "llama"])

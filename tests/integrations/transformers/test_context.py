@@ -207,7 +207,7 @@ def on_a_rank(folder):
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "context"))
     two, three, side = mesh["context"].get_group(), dist.new_group([1, 2, 3]), mesh["data"].get_local_rank()
 
-    run(a_padded_and_packed_step, list(FAMILIES)[side::2], two)
+    run(a_padded_and_packed_step, [name for name, x in FAMILIES.items() if not x.recurrent][side::2], two)
     run(a_routers_loss, ["gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe_swa", "flint"][side::2], two)
     run(images, ["hy_v4_vl", "mistral_large4", "dots3_note"][side::2], two)
     run(compiled, [DEEPSEEK][side::2], two)

@@ -28,13 +28,9 @@ ROWS = [[13, 2, -2, 15, 1, 7], [-4, 17, 19], [40]]
 
 
 def stock_v4(device="cpu", **changes):
-    """With a layer that routes by token id, and none of the zeros that a new model has."""
+    """With a layer that routes by token id."""
     model = stock_model(FAMILY, device, mlp_layer_types=["moe", "hash_moe", "moe"], **changes)
-    for name, x in model.state_dict().items():
-        if name.endswith(("sinks", "position_bias")):
-            x.normal_()
-        elif name.endswith("tid2eid"):
-            x.copy_(torch.rand(len(x), 4).argsort(1)[:, :2])
+    model.model.layers[1].mlp.gate.tid2eid.copy_(torch.rand(model.config.vocab_size, 4).argsort(1)[:, :2])
     return model
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import masking_utils
 
-from longspan.integrations.transformers import context, dsa_loss, inputs
+from longspan.integrations.transformers import context, dense, dsa_loss, inputs
 from longspan.integrations.transformers.context import Share
 from longspan.integrations.transformers.documents import check_unnumbered, document_offsets
 from longspan.integrations.transformers.dsa_layout import layout_from_counts
@@ -70,7 +70,8 @@ def replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
 
     rates = {config.compress_rates[kind] for kind in config.layer_types if kind != SLIDING}
     pools = {rate: _pools(rate, counts, starts, ends, documents) for rate in sorted(rates)}
-    cuts = document_offsets(given, split_at_jumps=True) if _cuts_windows_at_jumps(base, given) else documents
+    # On some calls a stock window stops wherever positions jump. The entries take no notice.
+    cuts = documents if given.get("position_ids") is None else dense.dense_documents(base, given)
     window, slots = _window(config.sliding_window, counts, length, cuts, cache)
     layout = Layout(window, slots, pools, documents, base.indexer_stage == "sparse")
     if rates and given.get("position_ids") is None:  # they must count as the entries' positions do
@@ -104,13 +105,6 @@ def _counts(config: Any, tokens: Tensor, mask: Any, cache: Any) -> Tensor:
             raise ValueError("the cache holds keys but no pooled ones, so prefix tuning cannot work")
     real = None if mask is None else mask.bool()
     return masking_utils.create_compression_mask(config, tokens, real, cache, layer_idx=min(pooling, default=0))
-
-
-def _cuts_windows_at_jumps(base: Any, given: dict[str, Any]) -> bool:
-    """With neither a mask nor a cache, a stock window stops wherever positions jump. The entries take no notice."""
-    makes_cache = base.config.use_cache if given.get("use_cache") is None else given["use_cache"]
-    makes_cache = makes_cache and not (base.gradient_checkpointing and base.training and torch.is_grad_enabled())
-    return given.get("attention_mask") is None and inputs.cache_of(given) is None and not makes_cache
 
 
 def _window(size: int, counts: Tensor, length: int, documents: Tensor | None, cache: Any) -> tuple[Tensor, int]:

@@ -55,6 +55,7 @@ class Family:
     splits_at_jumps_from: tuple[int, ...] = (5, 16)
     llama_norm: bool = True  # whether its RMSNorm is Llama's, which `norms.py` replaces
     pipelines: bool = True  # whether it runs in transformers' pipeline stages
+    recurrent: bool = False  # whether some layers read a row's tokens in order: no packing then, and no context group
     final_logits: Callable[[Any, Tensor], Tensor] = _unchanged  # `(config, logits)`: what follows the model's head
     # For a multimodal family: the tiny model's settings beside `text_config`, which gets `tiny`.
     towers: Mapping[str, Any] | None = None
@@ -99,6 +100,12 @@ _DEEPSEEK_V4 = _WINDOW | {
     "index_topk": 3, "index_n_heads": 16, "index_head_dim": 16, "o_groups": 2, "o_lora_rank": 8,
     "mlp_layer_types": ["moe"] * 3, "n_routed_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5,
     "hc_mult": 2, "hc_sinkhorn_iters": 2, "rope_parameters": _YARN,
+}  # fmt: skip
+_GLM5_NEXT = _SPARSE | {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention", "indexed_attention", "indexed_attention"],
+    "indexer_types": ["full", "full", "shared"], "mlp_layer_types": ["dense", "sparse", "dense"],
+    "qk_rope_head_dim": 0, "index_topk": 8, "index_kpool": 4, "linear_head_dim": 8, "linear_num_heads": 2,
+    "hc_mult": 2, "hc_sinkhorn_iters": 2, "swiglu_limit": 1.5,
 }  # fmt: skip
 
 FAMILIES = {
@@ -151,6 +158,18 @@ FAMILIES = {
     ),
     "deepseek_v4": Family(
         _DEEPSEEK_V4, module=".deepseek_v4", sparse=True, pipelines=False, llama_norm=False, oldest=(5, 27)
+    ),
+    "glm5_next": Family(
+        _GLM5_NEXT,
+        module=".glm5_next",
+        sparse=True,
+        pipelines=False,
+        recurrent=True,
+        oldest=(5, 27),
+        towers={
+            "vision_config": _VISION | {"out_hidden_size": 32, "projection_intermediate_size": 16},
+            "image_token_id": 63,
+        },
     ),
     "gpt_oss": Family(
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},

@@ -1,0 +1,99 @@
+"""GLM5-Next: sparse attention on pools of tokens, between layers of linear attention; `swiglu` in the experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.glm5_next import modeling_glm5_next as stock
+
+from longspan.integrations.transformers import inputs
+from longspan.integrations.transformers.documents import check_none
+from longspan.integrations.transformers.dsa import LAYER_TYPE, patch_sparse_layers
+from longspan.integrations.transformers.dsa_attention import checked_layout
+from longspan.integrations.transformers.dsa_loss import TokenLosses
+from longspan.integrations.transformers.families import Options, decoder_of
+from longspan.integrations.transformers.glm5_next_attention import Glm5NextTextAttention, Glm5NextTextIndexer, no_rope
+from longspan.integrations.transformers.hyper_layer import HyperDecoderLayer, UnweightedNorm
+from longspan.integrations.transformers.surgery import run_first
+from longspan.ops.swiglu.api import swiglu
+
+LINEAR = "linear_attention"
+NO_PACKING = "packed documents are not supported in GLM5-Next, whose linear attention would mix them; pad rows instead"
+
+
+class Glm5NextTextLinearAttention(stock.Glm5NextTextLinearAttention):
+    """Stock's, but it takes the layout and the keywords of a sparse layer."""
+
+    indexer = None
+
+    def forward(self, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, **kwargs: Any) -> Tensor:
+        layout = checked_layout(attention_mask)
+        real = None if layout.slot_of_id is None else layout.ends > layout.starts
+        kwargs.pop("kept", None)
+        return super().forward(hidden_states, cache, real, **kwargs)
+
+
+class Glm5NextTextDecoderLayer(HyperDecoderLayer, stock.Glm5NextTextDecoderLayer):
+    """In blocks, linear attention still takes all the tokens at once. Its output stands in for the keys."""
+
+    def keys_for_blocks(self, hidden: Tensor, with_loss: bool, arguments: dict[str, Any]) -> Any:
+        layout = arguments["attention_mask"]
+        if self.block_type == LINEAR:
+            return self.self_attn(hidden_states=hidden, attention_mask=layout)
+        keys = self.self_attn.make_keys(
+            hidden, self.self_attn.make_angles(no_rope(hidden)), layout, with_loss, None, {}
+        )
+        return keys._replace(latents=[keys.joined(keys.slot_of_id)], slot_of_id=None)
+
+    def cut_arguments(self, arguments: dict[str, Any], keys: Any) -> list[dict[str, Any]]:
+        layout, ids = arguments["attention_mask"], arguments.get("prev_topk_indices")
+        if self.block_type == LINEAR:
+            return [{"output": part} for part in keys.split(layout.block_length, 1)]
+        blocks = layout.blocks()
+        ids = [None] * len(blocks) if ids is None else ids.split(layout.block_length, 1)
+        return [{"attention_mask": x, "keys": keys, "prev_topk_indices": y} for x, y in zip(blocks, ids, strict=True)]
+
+    def attend(self, hidden: Tensor, losses: TokenLosses | None, arguments: dict[str, Any]) -> tuple[Any, ...]:
+        if self.block_type == LINEAR:
+            return arguments["output"], None, None
+        return super().attend(hidden, losses, arguments)
+
+
+class Glm5NextTextUnweightedRMSNorm(UnweightedNorm, stock.Glm5NextTextUnweightedRMSNorm):
+    pass
+
+
+class Glm5NextTextExperts(stock.Glm5NextTextExperts):
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+        return swiglu(gate_up, limit=self.swiglu_limit)
+
+
+class Glm5NextTextMLP(stock.Glm5NextTextMLP):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(swiglu(torch.cat([self.gate_proj(x), self.up_proj(x)], -1), limit=self.swiglu_limit))
+
+
+def _for_linear_layers(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A hook on the text model, after the one that makes the layout."""
+    layout = kwargs["attention_mask"][LAYER_TYPE]
+    if layout.documents is not None:
+        check_none(layout.documents % inputs.tokens_of(kwargs).shape[1] != 0, NO_PACKING)
+    return args, kwargs | {"attention_mask": {LAYER_TYPE: layout, LINEAR: layout}}
+
+
+def patch_layers(model: Any, options: Options) -> None:
+    config = decoder_of(model).config
+    if options.context_group is not None:
+        raise ValueError("context_group does not work with GLM5-Next, whose linear attention reads tokens in order")
+    if not config.index_kpool_always_select_tail:
+        raise ValueError(
+            "index_kpool_always_select_tail=False is not supported: a row's first tokens then have no key, "
+            "and stock lets them read the whole row"
+        )
+    gated = (Glm5NextTextExperts, Glm5NextTextMLP) if config.hidden_act == "silu" and config.swiglu_limit > 0 else ()
+    others = Glm5NextTextDecoderLayer, Glm5NextTextIndexer, Glm5NextTextLinearAttention, Glm5NextTextUnweightedRMSNorm
+    patch_sparse_layers(model, options, Glm5NextTextAttention, *others, *gated)
+    run_first(decoder_of(model), _for_linear_layers)
+    for module in model.modules():
+        if isinstance(module, Glm5NextTextLinearAttention):
+            module.config = config  # where a decoder layer looks for `output_router_logits`
