@@ -75,10 +75,14 @@ def with_gradients(model, logits):
 
 
 def gradients(model):
-    """A hyper-connection's few scales go with its biases. Each is a sum that cancels, and has no size of its own."""
+    """A hyper-connection's few scales and biases go with its weights, as one tensor.
+
+    Each is a single sum that cancels, so its own size says nothing about its rounding error.
+    """
     found = {name: parameter.grad for name, parameter in model.named_parameters()}
     for name in [name for name in found if name.endswith(("_hc.scale", ".hc_scale")) and found[name] is not None]:
-        found[name] = torch.cat([found[name], found[name.removesuffix("scale") + "base"]])
+        prefix = name.removesuffix("scale")
+        found[prefix + "*"] = torch.cat([found.pop(prefix + part).flatten() for part in ("fn", "base", "scale")])
     return found
 
 
