@@ -19,7 +19,7 @@ from longspan.device.maths import inverse_of_power
 
 _BOUND_BITS = tl.constexpr(60)  # a sum is below 2^60 steps: one bit is left for the flag, two for the terms' rounding
 _TERM_LIMIT = tl.constexpr(2.0**61)
-_NAN_BITS = tl.constexpr(0x7FC00000)
+NAN_BITS = tl.constexpr(0x7FC00000)
 _IDS = 1024  # ids that `_step_kernel` reads at a time
 _ROWS, _FEATURES = 32, 64  # the tile of `_from_fixed_point_kernel`
 
@@ -45,7 +45,7 @@ def _step_kernel(
     indices += row // groups * token_stride + row % groups * group_stride
     steps += row % groups * keys
     exponent = tl.load(bounds + row).to(tl.int32, bitcast=True) >> 23 & 255  # bound < 2^(exponent - 126)
-    step = tl.where(exponent == 255, _NAN_BITS, tl.maximum(exponent + 1 + token_bits - _BOUND_BITS, 1) << 23)
+    step = tl.where(exponent == 255, NAN_BITS, tl.maximum(exponent + 1 + token_bits - _BOUND_BITS, 1) << 23)
     for first in range(0, count, IDS):
         slots = first + tl.arange(0, IDS)
         ids = tl.load(indices + slots.to(tl.int64) * id_stride, slots < count, -1)

@@ -2,7 +2,7 @@
 
 The atomic adds into kv's gradient are the bottleneck, so one warpgroup does nothing but form and add
 those terms, while two others prepare its next tile and accumulate q's gradient. The order of
-the sums varies, so deterministic calls use the portable kernels.
+the adds varies, so deterministic calls add integers.
 """
 
 from typing import NamedTuple
@@ -24,13 +24,15 @@ from longspan.device.hopper import (
     store_product,
 )
 from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, new_barriers, publish, release
-from longspan.device.hopper_sums import LINES, add_rows, finish_sums
+from longspan.device.hopper_sums import LINES, WIDE_LINES, add_rows, finish_sums
+from longspan.device.launch import target_of
 from longspan.device.lift import lift_for
-from longspan.device.maths import INFINITY, LOG2_E
+from longspan.device.maths import INFINITY, LOG2_E, inverse_of_power
+from longspan.device.scatter import NAN_BITS
 from longspan.device.softmax import base2_lse
 from longspan.device.storage import Strided, heads_of_token, strided, tokens_of_head
 from longspan.device.tiles import Rows, row_addresses
-from longspan.device.visits import IdList, names_a_key
+from longspan.device.visits import IdList, ids_at, names_a_key
 from longspan.ops.sparse_mla import hopper_ids
 from longspan.ops.sparse_mla.hopper_sweep import (
     Sweep,
@@ -56,6 +58,7 @@ from longspan.ops.sparse_mla.problem import Problem
 from longspan.ops.sparse_mla.triton_backward import Statistics, start_backward
 from longspan.ops.sparse_mla.triton_tasks import COUNTS, Indices, Operands, ids_of_row
 
+ROUNDS = 32  # tasks for each processor in one deterministic launch
 SORTED_BYTES = 128 * 2**20  # for one chunk of queries' ids
 EARLY = gl.constexpr(128)  # features whose sums are prefetched before the key side is ready for the tile
 
@@ -168,38 +171,68 @@ def _query_side(
 
 
 @gluon.jit
+def _key_terms(
+    work: Work, buffers: Buffers, handed: Handover, zero: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.tensor:
+    """WIDTH features of a tile's gradient."""
+    zeros = gl.zeros([TILE, WIDTH], gl.float32, product_layout(WIDTH))
+    queries = buffers.queries if FIRST < VALUES else buffers.query_tail
+    queries = queries.index(zero).slice(FIRST % VALUES, WIDTH, 1)
+    terms = warpgroup_mma(handed.grad_scores.index(zero).permute((1, 0)), queries, zeros, use_acc=False, is_async=True)
+    if work.lift is not None:  # take the lift out before the second term, which has none, is added
+        terms = warpgroup_mma_wait(0, [terms]) * (work.scale / work.lift)
+    if FIRST < VALUES:  # these features are both key and value, so they have a term as each
+        upstream = buffers.upstream.index(zero).slice(FIRST, WIDTH, 1)
+        terms = warpgroup_mma(handed.weights.index(zero).permute((1, 0)), upstream, terms, is_async=True)
+    if FIRST < VALUES or work.lift is None:
+        terms = warpgroup_mma_wait(0, [terms])
+    return terms
+
+
+@gluon.jit
 def _key_side(work: Work, buffers: Buffers, ring: Ring, DIM: gl.constexpr) -> None:
-    """One warpgroup. It forms each tile's gradient 64 features at a time, and adds it to the sums."""
-    listed, first_tile, sums, scale, lift = work
-    zeros = gl.zeros([TILE, TILE], gl.float32, product_layout(TILE))
-    tiles = gl.cdiv(listed.end, TILE)
+    """One warpgroup. It forms each tile's gradient TILE features at a time, and adds it to float32 sums."""
+    listed, tiles = work.listed, gl.cdiv(work.listed.end, TILE)
     for step in range(tiles):
-        ids = tile_ids(listed, (first_tile + step) % tiles, gl.SliceLayout(1, LINES))[:, None]
+        ids = tile_ids(listed, (work.first_tile + step) % tiles, gl.SliceLayout(1, LINES))[:, None]
         stage = acquire_filled(ring, step)  # the queries and `grad_out` have landed too, by the query side's wait
-        zero = opaque_zero(step)
-        queries, upstream = buffers.queries.index(zero), buffers.upstream.index(zero)
-        weights = ring.buffers.weights.index(zero).permute((1, 0))
-        grad_scores = ring.buffers.grad_scores.index(zero).permute((1, 0))
-        rows, present = row_addresses(sums, ids), names_a_key(listed, ids)
+        zero, rows, present = opaque_zero(step), row_addresses(work.sums, ids), names_a_key(listed, ids)
         for first in gl.static_range(0, DIM, TILE):
-            if first < VALUES:  # these features are both key and value, so they have a term as each
-                terms = warpgroup_mma(grad_scores, queries.slice(first, TILE, 1), zeros, use_acc=False, is_async=True)
-                if lift is not None:  # take the lift out before the second term, which has none, is added
-                    terms = warpgroup_mma_wait(0, [terms]) * (scale / lift)
-                terms = warpgroup_mma(weights, upstream.slice(first, TILE, 1), terms, is_async=True)
-            else:
-                terms = warpgroup_mma(grad_scores, buffers.query_tail.index(zero), zeros, use_acc=False, is_async=True)
-            terms = warpgroup_mma_wait(0, [terms])
-            if lift is not None and first >= VALUES:
-                terms *= scale / lift
+            terms = _key_terms(work, buffers, ring.buffers, zero, first, TILE)
             if first == DIM - TILE:
                 release(ring, stage)
             add_rows(rows + first, present, terms)
 
 
+@gluon.jit
+def _repeatable_key_side(work: Work, steps: gl.tensor, buffers: Buffers, ring: Ring, DIM: gl.constexpr) -> None:
+    """The same for sums in fixed point, whose terms take twice the registers and four times the atomics."""
+    WIDTH: gl.constexpr = TILE // 2
+    listed = work.listed
+    for tile in range(gl.cdiv(listed.end, TILE)):
+        ids = tile_ids(listed, tile, gl.SliceLayout(1, WIDE_LINES))[:, None]
+        full = names_a_key(listed, ids_at(listed, tile * TILE + TILE - 1))  # a tile's padding comes last
+        keys = tile_ids(listed, tile, gl.SliceLayout(1, product_layout(WIDTH)))
+        units = inverse_of_power(gl.load(steps + keys, names_a_key(listed, keys), 0))
+        stage = acquire_filled(ring, tile)
+        rows, total = row_addresses(work.sums, ids), gl.zeros_like(units)
+        for first in gl.static_range(0, DIM, WIDTH):
+            terms = _key_terms(work, buffers, ring.buffers, opaque_zero(tile + first), first, WIDTH) * units[:, None]
+            if first == DIM - WIDTH:
+                release(ring, stage)
+            total += gl.sum(terms, 1)
+            if full:  # masked atomics cost a branch each
+                add_rows(rows + first, None, terms)
+            else:
+                add_rows(rows + first, names_a_key(listed, ids), terms)
+        # Integers cannot hold a term that is not finite, so the key's step does.
+        spoiled = names_a_key(listed, keys) & ~(gl.abs(total) < INFINITY)
+        gl.atomic_max(steps + keys, gl.full_like(keys, NAN_BITS), spoiled, sem="relaxed")
+
+
 @gluon.jit(do_not_specialize=[*COUNTS, "round_ticks"])
 def _backward_kernel(
-    grad_q: gl.tensor, sums: gl.tensor, clock: gl.tensor, round_ticks: gl.tensor,
+    grad_q: gl.tensor, sums: gl.tensor, steps: gl.tensor, clock: gl.tensor, round_ticks: gl.tensor,
     lse: gl.tensor, statistics: Statistics, grad_out: Strided,
     operands: Operands, id_base: gl.tensor, token_stride: gl.tensor, group_stride: gl.tensor,
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
@@ -231,36 +264,53 @@ def _backward_kernel(
     bounds = statistics.score_bounds
     lift = None if bounds is None else lift_for(gl.load(bounds + token * groups + group))
     sweep = Sweep(clock, round_ticks, group, groups)
-    first_tile = average_tile(sweep, gl.cdiv(end, TILE))
-    barrier()  # that value reaches the threads through scratch memory, which `warp_specialize` is about to overwrite
+    if steps is None:
+        first_tile = average_tile(sweep, gl.cdiv(end, TILE))
+        barrier()  # that value reaches the threads through scratch memory, which `warp_specialize` will overwrite
+    else:  # the order of the tiles is that of the sum in q's gradient
+        first_tile = gl.to_tensor(0)
+        steps += group * key_tokens
     listed = ids_of_row(Indices(id_base, token_stride, group_stride, 1, end, key_tokens), token, group)
     place = token * groups * group_heads + first_head
     work = Work(listed, first_tile, Rows(sums + group * DIM, groups * DIM, 1), scale, lift)
     own = Heads(grad_q + place * DIM, lse + place, statistics.delta + place, heads)
-    gl.warp_specialize(
-        [
-            (_query_side, (work, tokens_of_head(operands.kv, group), buffers, ring, sweep, own, DIM)),
-            (_key_side, (work, buffers, ring, DIM)),
-        ],
-        [4],  # warps of the key side
-        [72],  # its registers
-    )
+    kv = tokens_of_head(operands.kv, group)
+    # After the roles come the key side's warps and registers.
+    if steps is None:
+        gl.warp_specialize(
+            [(_query_side, (work, kv, buffers, ring, sweep, own, DIM)), (_key_side, (work, buffers, ring, DIM))],
+            [4],
+            [72],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_query_side, (work, kv, buffers, ring, sweep, own, DIM)),
+                (_repeatable_key_side, (work, steps, buffers, ring, DIM)),
+            ],
+            [4],
+            [88],
+        )
 
 
 def backward(
     problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of q and kv, and each row's `delta = sum(out * grad_out) - grad_lse`."""
-    (delta, _, score_bounds), (sums, _) = start_backward(problem, out, grad_out, grad_lse)
+    (delta, _, score_bounds), (sums, steps) = start_backward(problem, out, grad_out, grad_lse)
     q, kv, indices, grad_out = aligned(problem.q), aligned(problem.kv), problem.indices, aligned(grad_out)
     grad_q, sweep, lse = q.new_empty(q.shape), new_sweep(kv), lse.contiguous()
-    for rows in token_chunks(problem, SORTED_BYTES // max(4 * indices.shape[1:].numel(), 1)):
+    size = SORTED_BYTES // max(4 * indices.shape[1:].numel(), 1)
+    if steps is not None:  # these programs cannot join the sweep where it is, so each launch lines them up again
+        size = min(size, len(q) * ROUNDS * target_of(q.device).processors // max(task_count(problem), 1))
+    for rows in token_chunks(problem, size):
         ordered, ends = hopper_ids.in_order(indices[rows], len(kv))
         chunk = problem._replace(q=q[rows], kv=kv, indices=ordered)
         statistics = Statistics(delta[rows], ends, None if score_bounds is None else score_bounds[rows])
         launch_on(
             _backward_kernel, task_count(chunk), chunk,
-            grad_q[rows], sums, *sweep, lse[rows], statistics, strided(grad_out[rows]), warps=8,
+            grad_q[rows], sums, steps, *sweep, lse[rows], statistics, strided(grad_out[rows]), warps=8,
         )  # fmt: skip
         del ordered, chunk  # before the next chunk's ids are allocated
-    return grad_q, finish_sums(sums.view(1, -1, sums.shape[2]), kv), delta
+    steps = None if steps is None else steps.T.contiguous()
+    return grad_q, finish_sums(sums.view(1, -1, sums.shape[2]), kv, steps=steps), delta

@@ -73,4 +73,4 @@ def cold_ids(sweep: Sweep, listed: IdList, ids: gl.tensor, times: Times) -> gl.t
 @gluon.jit
 def prefetch_sums(sums: Rows, cold: gl.tensor, FIRST: gl.constexpr, END: gl.constexpr) -> None:
     """Bring features FIRST..END of the cold keys' sums into L2."""
-    prefetch_run(row_addresses(sums, cold) + FIRST, cold >= 0, 4 * (END - FIRST))
+    prefetch_run(row_addresses(sums, cold) + FIRST, cold >= 0, (END - FIRST) * sums.base.dtype.element_ty.itemsize)

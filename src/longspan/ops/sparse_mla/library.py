@@ -3,14 +3,12 @@
 from torch import Tensor
 
 from longspan.core.backends import MAX_TOKENS, limit_obstacle
-from longspan.core.kernels import Kernel, Table, adds_in_any_order, is_deterministic
+from longspan.core.kernels import Kernel, Table, is_deterministic
 from longspan.core.operator import Backward, Operator
 from longspan.core.precision import compute_dtype
 from longspan.core.sinks import sink_gradient
 from longspan.device.obstacles import hopper_obstacle, triton_obstacle
 from longspan.ops.sparse_mla.problem import Problem
-
-FEWEST_SPLITS = 32  # with fewer, the Hopper kernel is faster
 
 
 def _portable_limits(problem: Problem) -> str | None:
@@ -33,8 +31,9 @@ def _hopper_limits(problem: Problem) -> str | None:
 
 def _too_few_queries(problem: Problem) -> str | None:
     from longspan.ops.sparse_mla.triton_forward import tiles_and_splits
+    from longspan.ops.sparse_mla.triton_tasks import config_of
 
-    if problem.backend is None and tiles_and_splits(problem)[1] >= FEWEST_SPLITS:
+    if problem.backend is None and tiles_and_splits(problem)[0] is config_of(problem).decode:
         return "so few queries fill the GPU only with the portable kernel's small tiles"
     return None
 
@@ -49,7 +48,7 @@ FORWARD = Table(
 BACKWARD = Table(
     "sparse_mla",
     __package__,
-    Kernel("hopper_backward", "hopper", HOPPER, adds_in_any_order),
+    Kernel("hopper_backward", "hopper", HOPPER),
     Kernel("triton_backward", "triton", PORTABLE),
 )
 
