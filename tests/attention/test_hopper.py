@@ -5,10 +5,11 @@ from functools import partial
 import pytest
 import torch
 
+from longspan.ops.attention import hopper_configs
 from tests.attention.cases import attend, check, check_against, operands, upstream_for
 from tests.attention.oracle import dense_attention
 from tests.attention.test_results import MASKS
-from tests.support.compare import results_and_gradients
+from tests.support.compare import assert_accurate, results_and_gradients
 from tests.support.sites import Site
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +38,24 @@ def check_ragged(dims, dtype=torch.bfloat16, heads=(6, 2), **options):
 @pytest.mark.parametrize("dims", WIDTHS, ids=str)
 def test_packed_ragged_and_empty_sequences(dims, mask):
     check_ragged(dims, **mask)
+
+
+@pytest.mark.parametrize("mask", [*MASKS, {"window": (700, 300), "softcap": 2.0}], ids=str)
+def test_three_consumers(mask, monkeypatch):
+    monkeypatch.setattr(hopper_configs, "LONG_WALK", 0)
+    check_ragged((64, 64), torch.float16 if "softcap" in mask else torch.bfloat16, **mask)
+
+
+@pytest.mark.parametrize("growth", [0.5, 6.0])
+def test_three_consumers_on_logits_that_rise_in_some_rows(growth):
+    """A warp rescales only when one of its rows' maxima has grown by more than the slack."""
+    inputs = inputs_for(2100, 2100, (64, 64), heads=(2, 2))
+    inputs["q"][..., 0] = 0
+    inputs["q"][::37, :, 0] = 8
+    inputs["k"][..., 0] = (torch.arange(2100, device="cuda") // 128 * growth)[:, None]
+    out = attend(HOPPER)(**inputs)[0]
+    exact = dense_attention(**{name: x.double() for name, x in inputs.items()})[0]
+    assert_accurate(out, exact, dense_attention(**inputs)[0])
 
 
 @pytest.mark.parametrize("heads", [(3, 3), (5, 1)], ids=str)  # the keys' gradients are stored, or summed

@@ -81,9 +81,13 @@ def test_the_largest_float32_stays_hidden_behind_a_mask(site):
 @on("triton")
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 200_000), (8192, 8192)])
-def test_float32_sums_of_one_sign_do_not_drift(site, dim, queries, keys):
-    """Tensor cores truncate, so a sum that they kept through a long walk would come out too small."""
+@pytest.mark.parametrize(("value_mean", "upstream_mean"), [(1, 0), (0, 1)], ids=["output", "gradient of v"])
+def test_float32_sums_of_one_sign_do_not_drift(site, dim, queries, keys, value_mean, upstream_mean):
+    """Tensor cores truncate, so a sum that they kept through a long walk would come out too small.
+
+    With both means at once, the scores' gradient would cancel, and show the rounding of the saved output instead.
+    """
     inputs = operands(site, queries, keys, 2, 1, dim)
-    inputs["v"] += 1
-    upstream = [x + 1 for x in upstream_for(site, inputs)]
+    inputs["v"] += value_mean
+    upstream = [x + upstream_mean for x in upstream_for(site, inputs)]
     assert_matches_oracle(attend(site), dense_attention, inputs, upstream)

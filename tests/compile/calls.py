@@ -106,7 +106,7 @@ def quantize(architecture):
 def hopper(architecture):
     """Each choice that shapes these kernels, at least once. variants.py traces all their combinations."""
     for dim, dtype, layout, options in (
-        (64, torch.bfloat16, "packed", {"sink": True}),
+        (64, torch.bfloat16, "packed", {"sink": True, "queries": 2048, "keys": 2048}),
         (128, torch.bfloat16, "packed", {"sink": True, "key_heads": 4, "deterministic": True}),
         (128, torch.bfloat16, "plan", {"softcap": 30.0}),
         (128, torch.float16, "padded with spans", {"softcap": 30.0}),
@@ -118,7 +118,8 @@ def hopper(architecture):
     ids = torch.zeros(128, 1, 2048, dtype=torch.int32)
     for queries, dim, dtype, sink in ((128, 576, torch.bfloat16, None), (16, 512, torch.float16, empty(64))):
         q = empty(queries, 64, dim, dtype=dtype)
-        out = longspan.sparse_mla(q, q[:, :1], ids[:queries], scale=0.1, value_dim=512, sink=sink, backend="hopper")
+        options = {"sink": sink, "deterministic": sink is not None, "backend": "hopper"}
+        out = longspan.sparse_mla(q, q[:, :1], ids[:queries], scale=0.1, value_dim=512, **options)
         out.backward(out.detach())
     q, k = empty(128, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
     longspan.select_topk(q, k, empty(128, 32), ids[0, 0, :128], ids[0, 0, :128], 2048, backend="hopper")

@@ -39,7 +39,9 @@ def attend(backend, dtype, dim, layout, sink=False, queries=256, keys=256, key_h
         k, options["key_spans"] = k[None], torch.tensor([[0, keys]]) if layout.endswith("spans") else None
     if layout == "plan":
         ranges = torch.tensor([[0, 200]])
-        out = longspan.range_attention(q, k, k[..., :value_dim], longspan.plan_ranges(ranges, ranges, queries, keys), **options)
+        out = longspan.range_attention(
+            q, k, k[..., :value_dim], longspan.plan_ranges(ranges, ranges, queries, keys), **options
+        )
     else:
         out = longspan.attention(q, k, k[..., :value_dim], **options)
     if queries == keys:
@@ -53,6 +55,7 @@ def attention():
     for dim, key_heads, deterministic in itertools.product((40, 72, (136, 104), 256), (1, 4), YES_NO):
         dtype, softcap = HALVES[deterministic], 30.0 if key_heads == 1 else None
         attend("hopper", dtype, dim, "packed", key_heads=key_heads, softcap=softcap, deterministic=deterministic)
+    attend("hopper", torch.bfloat16, 64, "packed", queries=2048, keys=4096)
     for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(256, 4096)):
         for queries in (1, 64):
             attend("triton", torch.bfloat16, 64, queries=queries, **each)
@@ -64,10 +67,7 @@ def attention():
 
 def sparse_mla():
     for backend, dtypes in DTYPES.items():
-        portable = backend == "triton"
-        for dtype, dim, sink, queries, deterministic in itertools.product(
-            dtypes, (512, 576), YES_NO, (1, 512), YES_NO[: 1 + portable]
-        ):
+        for dtype, dim, sink, queries, deterministic in itertools.product(dtypes, (512, 576), YES_NO, (1, 512), YES_NO):
             q, ids = empty(queries, 64, dim, dtype=dtype), torch.zeros(queries, 1, 512, dtype=torch.int32)
             options = {"sink": empty(64) if sink else None, "deterministic": deterministic, "backend": backend}
             out = longspan.sparse_mla(q, empty(64, 1, dim, dtype=dtype), ids, scale=0.1, value_dim=512, **options)

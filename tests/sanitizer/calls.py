@@ -5,13 +5,16 @@ It prints the kernels that it launched, last and as JSON.
 
 import json
 import sys
+from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
 
 import longspan
+from longspan.ops.select import triton_select
 from tests.support.kernels import entry_kernels, launches
 from tests.support.operators import EXAMPLES, INDICES, PLAN, Call, Example
 from tests.support.sites import Site, garbage
@@ -52,14 +55,19 @@ GROUPS = {
 
 
 def _long_rows(new):
-    """Rows that take group maxima and a second panel."""
+    """A tile of rows, then three that go to teams and take group maxima and a second panel."""
     keys = 2**17 + 1001
-    inputs = {"q": new.randn(3, 2, new.dim), "k": new.randn(keys, new.dim), "weights": new.randn(3, 2)}
-    return inputs | {"starts": new.site.ints([3, 0, keys - 20_000]), "ends": new.site.ints([keys, 9, keys])}
+    inputs = {"q": new.randn(67, 4, new.dim), "k": new.randn(keys, new.dim), "weights": new.randn(67, 4)}
+    starts, ends = [0] * 64 + [3, 0, keys - 20_000], [2100] * 64 + [keys, 9, keys]
+    return inputs | {"starts": new.site.ints(starts), "ends": new.site.ints(ends)}
 
 
 def _select_2048(backend, **inputs):
-    return (longspan.select_topk(**inputs, topk=2048, backend=backend),)
+    """Planned at once; with a survey; and as a graph would hold it, with a finishing kernel."""
+    select = partial(longspan.select_topk, **inputs, topk=2048, backend=backend)
+    results = select(), select(query_chunk_size=8)
+    with mock.patch.object(triton_select, "_is_capturing", lambda device: True):
+        return *results, select(workspace_bytes=2**22)
 
 
 BY_NAME = {example.name: example for example in [*EXAMPLES, Example("long_rows", _long_rows, _select_2048)]}
@@ -88,7 +96,8 @@ def exercise(call, tool):
     """racecheck is slow, and gets only the plain calls."""
     inputs = call.inputs(TOKENS)
     call.everything(inputs)
-    if "indices" in inputs and call.site.backend == "triton":
+    hopper_attention = call.site.backend == "hopper" and call.example.name == "attention"
+    if "indices" in inputs or hopper_attention:
         call.everything(inputs | {"deterministic": True})
     if tool == "racecheck":
         return
@@ -99,6 +108,8 @@ def exercise(call, tool):
     if call.site.backend == "triton":  # a dim that fills no tile
         inputs = call.inputs(TOKENS, dim=41)
         call.everything({name: x.long() if name in INDICES else x for name, x in inputs.items()})
+    for dim in (136, 256) if hopper_attention else ():
+        call.everything(with_garbage(call, call.inputs(TOKENS, dim=dim), torch.int32))
     call.everything(with_garbage(call, inputs, torch.int64))
 
 

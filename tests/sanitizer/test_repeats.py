@@ -1,6 +1,7 @@
 """Each Gluon kernel runs 1,000 times, on ragged shapes that take several waves of programs.
 
-Forward results may not change by a bit. Gradients are atomic sums, which may change only by rounding.
+Forward results may not change by a bit. Gradients are atomic sums, which may change only by rounding, and not at all in
+deterministic calls.
 """
 
 from functools import partial
@@ -20,12 +21,18 @@ REPEATS = 1000
 HOPPER = Site("hopper", "cuda")
 
 
-def packed_attention(dim, dtype, **options):
-    inputs = attention.operands(HOPPER, 3000, 2961, 12, 6, dim, dtype=dtype)
+def packed_attention(dim, dtype, value_dim=None, **options):
+    inputs = attention.operands(HOPPER, 3000, 2961, 12, 6, dim, value_dim or dim, dtype=dtype)
     options["cu_seqlens_q"] = HOPPER.ints([2, 2, 3, 1400, 1500, 2100, 2356, 2997])
     options["cu_seqlens_k"] = HOPPER.ints([1, 9, 400, 1900, 1900, 2051, 2307, 2958])
     upstream = attention.upstream_for(HOPPER, inputs)
     return partial(results_and_gradients, attention.attend(HOPPER, **options), inputs, upstream)
+
+
+def long_attention():
+    inputs = attention.operands(HOPPER, 3000, 2961, 12, 6, 64, dtype=torch.bfloat16)
+    upstream = attention.upstream_for(HOPPER, inputs)
+    return partial(results_and_gradients, attention.attend(HOPPER, causal=True), inputs, upstream)
 
 
 def planned_attention():
@@ -35,13 +42,13 @@ def planned_attention():
     return partial(results_and_gradients, partial(run, return_lse=True), inputs, attention.upstream_for(HOPPER, inputs))
 
 
-def sparse_attention(dim):
+def sparse_attention(dim, **options):
     inputs = sparse_mla.operands(HOPPER, 211, 1500, heads=72, dim=dim)
     ids = sparse_mla.random_ids(HOPPER, inputs, 333, padding=0)
     ids[::3, :, ::5] = -1
     ids.masked_fill_(torch.arange(333, device="cuda") >= torch.randint(-20, 360, (211, 1, 1), device="cuda"), -1)
     upstream = sparse_mla.upstream_for(HOPPER, inputs)
-    return partial(results_and_gradients, sparse_mla.attend(HOPPER, ids), inputs, upstream)
+    return partial(results_and_gradients, sparse_mla.attend(HOPPER, ids, **options), inputs, upstream)
 
 
 def selection(queries, keys, topk):
@@ -56,9 +63,14 @@ def selection(queries, keys, topk):
 CALLS = {
     "attention-128-causal": ("attention", partial(packed_attention, 128, torch.bfloat16, causal=True)),
     "attention-64-window": ("attention", partial(packed_attention, 64, torch.float16, window=(700, 90), softcap=9.0)),
+    "attention-64-long": ("attention", long_attention),
+    "attention-192": ("attention", partial(packed_attention, 192, torch.bfloat16, 128, causal=True)),
+    "attention-256": ("attention", partial(packed_attention, 256, torch.bfloat16, causal=True)),
+    "attention-deterministic": ("attention", partial(packed_attention, 128, torch.bfloat16, deterministic=True)),
     "range_attention": ("attention", planned_attention),
     "sparse_mla-576": ("sparse_mla", partial(sparse_attention, 576)),
     "sparse_mla-512": ("sparse_mla", partial(sparse_attention, 512)),
+    "sparse_mla-deterministic": ("sparse_mla", partial(sparse_attention, 576, deterministic=True)),
     "select-prefill": ("select", partial(selection, 701, 40_001, 2048)),
     "select-decoding": ("select", partial(selection, 67, 140_001, 1999)),
 }
@@ -86,7 +98,7 @@ def test_no_hang_and_no_changed_bit(name):
     assert gluon_kernels(operator) <= launched
     for extremes in (lowest, highest):
         for label, x in first.items():
-            if label.startswith("result"):
+            if label.startswith("result") or "deterministic" in name:
                 assert_identical({label: extremes[label]}, {label: x})
             else:
                 assert_accurate(extremes[label], x, x, label)

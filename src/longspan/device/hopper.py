@@ -55,6 +55,29 @@ def pinned(values: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [values], gl.float32, is_pure=False, pack=1)
 
 
+@gluon.constexpr_function
+def _rescaling_code(count: int) -> str:
+    """Its operands are `count` results, values and factors. A thread's two rows have the factors 0 and 2."""
+    copies = "".join(f"mov.f32 ${i}, ${count + i};" for i in range(count))
+    products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i};" for i in range(count))
+    test = f"setp.eq.f32 p, ${2 * count}, 1.0; setp.eq.and.f32 p, ${2 * count + 2}, 1.0, p;"
+    return f"{{ .reg .pred p; {copies} {test} vote.sync.all.pred p, p, -1; @p bra.uni same; {products} same: }}"
+
+
+@gluon.constexpr_function
+def _float_operands(results: int, arguments: int) -> str:
+    return ",".join(["=&f"] * results + ["f"] * arguments)
+
+
+@gluon.jit
+def rescaled(product: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """A warpgroup's accumulator times a factor for each row. A warp whose factors are all 1 skips the work."""
+    COUNT: gl.constexpr = product.shape[1] // 2
+    factors = gl.convert_layout(factors, gl.SliceLayout(1, product.type.layout))[:, None]
+    constraints: gl.constexpr = _float_operands(COUNT, 2 * COUNT)
+    return gl.inline_asm_elementwise(_rescaling_code(COUNT), constraints, [product, factors], gl.float32, False, COUNT)
+
+
 @gluon.jit
 def fast_tanh(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """For inputs of `dtype`. The hardware's tanh is good to 11 bits, which is enough for bfloat16 but not float16."""
@@ -91,6 +114,7 @@ def hide_outside(scores: gl.tensor, low: gl.tensor, high: gl.tensor) -> gl.tenso
 
 @gluon.jit
 def pinned_int(values: gl.tensor) -> gl.tensor:
+    """The same int32 values, in a form that the compiler cannot merge with the arithmetic that follows."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.int32, is_pure=True, pack=1)
 
 

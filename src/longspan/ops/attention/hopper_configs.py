@@ -4,15 +4,14 @@ from typing import NamedTuple
 
 from longspan.ops.attention.problem import Problem
 
+LONG_WALK = 2048  # tokens, from which little of a third consumer's work falls outside the mask
+
 
 class Forward(NamedTuple):
-    consumers: int  # of 64 queries each
     keys: int
     query_stages: int
     key_stages: int
     value_stages: int
-    early: int = 0
-    ordered: bool = False
 
 
 class Backward(NamedTuple):
@@ -24,10 +23,10 @@ class Backward(NamedTuple):
 
 
 FORWARD = {
-    (64, 64): Forward(2, 128, 2, 4, 4),
-    (128, 128): Forward(2, 128, 1, 3, 3),
-    (192, 128): Forward(2, 128, 1, 2, 2),
-    (256, 256): Forward(2, 64, 1, 3, 2, 1),
+    (64, 64): Forward(128, 2, 4, 4),
+    (128, 128): Forward(128, 1, 3, 3),
+    (192, 128): Forward(128, 1, 2, 2),
+    (256, 256): Forward(64, 1, 3, 2),
 }
 BACKWARD = {
     (64, 64): Backward(128, 4, 4, 192, 104),
@@ -41,3 +40,9 @@ def widths_for(problem: Problem) -> tuple[int, int]:
     """The narrowest tiles that hold the keys' and the values' features."""
     dim, value_dim = problem.q.shape[-1], problem.v.shape[-1]
     return next(widths for widths in FORWARD if dim <= widths[0] and value_dim <= widths[1])
+
+
+def consumers_for(problem: Problem) -> int:
+    """Of the forward, 64 queries each. With 64 features the softmax sets the pace, and registers allow a third."""
+    walk = min(len(problem.q) // max(problem.sequences, 1), problem.left + problem.right)
+    return 3 if widths_for(problem) == (64, 64) and problem.by_query is None and walk >= LONG_WALK else 2

@@ -1,7 +1,7 @@
 """Attention forward on Hopper: one warp loads, and warpgroups take 64 queries each. See docs/hopper.md.
 
 A consumer starts two products at once: the scores of the next tile, and the previous tile's weights times its values.
-The softmax of the first then runs while the tensor cores work on the second, and on the other consumer's.
+It then runs the softmax of the first, while the tensor cores work for the other consumers.
 """
 
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from longspan.device.hopper import (
     opaque_zero,
     pinned,
     product_layout,
+    rescaled,
     store_product,
 )
 from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, new_barriers, publish, release, stage_of
@@ -77,7 +78,7 @@ class Rings(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
-    order: gl.shared_memory_descriptor
+    order: gl.shared_memory_descriptor  # a barrier for each of three consumers: its turn to start its products
 
 
 class Sources(NamedTuple):
@@ -215,7 +216,7 @@ def _thread_sums(weights: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _weigh(
     scores: gl.tensor, running_max: gl.tensor, running_sum: gl.tensor, tile: gl.tensor,
-    note: Note, plan: Plan, scoring: Scoring, dtype: gl.constexpr, SIDE: gl.constexpr,
+    note: Note, plan: Plan, scoring: Scoring, dtype: gl.constexpr, SIDE: gl.constexpr, SLACK: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Cap and mask a tile's scores, then take one step of the online softmax. Returns what `advance_softmax` does."""
     KEYS: gl.constexpr = scores.shape[1]
@@ -229,7 +230,7 @@ def _weigh(
         low, high = visible_lanes(note.band, rows, start, stop)
         scores = hide_outside(scores, low, high)
     row_max = gl.convert_layout(gl.max(_fold(scores, False), 1), running_max.type.layout)
-    weights, rescale, running_max = softmax_weights(scores, row_max, to_base2, running_max)
+    weights, rescale, running_max = softmax_weights(scores, row_max, to_base2, running_max, SLACK)
     own_sums = _thread_sums(weights)
     running_sum = running_sum * gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None] + own_sums
     return weights, rescale, running_max, running_sum
@@ -238,12 +239,15 @@ def _weigh(
 @gluon.jit
 def _attend_tasks(
     results: Results, plan: Plan, scoring: Scoring, heads: gl.tensor, rings: Rings,
-    VALUE_DIM: gl.constexpr, EARLY: gl.constexpr, ORDERED: gl.constexpr, SIDE: gl.constexpr,
+    VALUE_DIM: gl.constexpr, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     """A consumer. It takes the SIDE-th 64 queries of every task that the loader sends."""
     value_tiles = rings.v.buffers[0]
     KEYS: gl.constexpr = value_tiles.shape[1]
     VALUE_WIDTH: gl.constexpr = value_tiles.shape[2]
+    WIDE: gl.constexpr = VALUE_WIDTH > 128
+    THREE: gl.constexpr = len(rings.q.buffers.tiles) == 3  # consumers, which take turns at the tensor cores
+    SLACK: gl.constexpr = 4 if THREE else 0  # of the running maximum, so that they rarely rescale
     dtype: gl.constexpr = value_tiles.dtype
     score_layout: gl.constexpr = product_layout(KEYS)
     output_layout: gl.constexpr = product_layout(VALUE_WIDTH)
@@ -269,38 +273,35 @@ def _attend_tasks(
             scores = warpgroup_mma_wait(0, [matching])
             release(rings.k, stage)
             exact, rescale, running_max, running_sum = _weigh(
-                scores, running_max, running_sum, tiles.begin, note, plan, scoring, dtype, SIDE
+                scores, running_max, running_sum, tiles.begin, note, plan, scoring, dtype, SIDE, SLACK
             )
             weights = gl.convert_layout(exact.to(dtype), as_operand)
-            if EARLY & 2:
-                acquire_filled(rings.v, step)
 
             for tile in range(tiles.begin + 1, tiles.end):
                 stage = acquire_filled(rings.k, step + 1)
-                query_tile = tile_at(query_tiles, query_stage + opaque_zero(tile) if VALUE_WIDTH > 128 else query_stage)
-                if ORDERED:
+                query_tile = tile_at(query_tiles, query_stage + opaque_zero(tile) if WIDE else query_stage)
+                if THREE:
                     mbarrier.wait(rings.order.index(SIDE), (lap + (SIDE == 0)) & 1)
                 matching = start_matching(query_tile, tile_at(rings.k.buffers, stage))
-                output *= gl.convert_layout(pinned(rescale), by_row)[:, None]  # while the scores' product runs
-                value_stage = stage_of(rings.v, step) if EARLY & 2 else acquire_filled(rings.v, step)
+                if THREE:  # either way while the scores' product runs
+                    output = rescaled(output, rescale)
+                else:
+                    output *= gl.convert_layout(pinned(rescale), by_row)[:, None]
+                value_stage = acquire_filled(rings.v, step)
                 mixing = warpgroup_mma(weights, value_tiles.index(value_stage), output, is_async=True)
-                if ORDERED:
-                    mbarrier.arrive(rings.order.index((SIDE + 1) % rings.order.shape[0]))
+                if THREE:
+                    mbarrier.arrive(rings.order.index((SIDE + 1) % 3))
                     lap += 1
                 scores = warpgroup_mma_wait(1, [matching])
-                if EARLY & 1:
+                if WIDE:
                     release(rings.k, stage)
                 exact, rescale, running_max, running_sum = _weigh(
-                    scores, running_max, running_sum, tile, note, plan, scoring, dtype, SIDE
+                    scores, running_max, running_sum, tile, note, plan, scoring, dtype, SIDE, SLACK
                 )
-                if EARLY & 2:
-                    # ptxas moves a product's wait up as far as it can. A barrier's wait stops it below the softmax.
-                    running_sum = pinned(running_sum)
-                    acquire_filled(rings.v, step + 1)
                 output = warpgroup_mma_wait(0, [mixing])
                 weights = gl.convert_layout(exact.to(dtype), as_operand)
                 release(rings.v, value_stage)
-                if EARLY & 1 == 0:
+                if not WIDE:
                     release(rings.k, stage, JOINED=True)
                 step += 1
 
@@ -331,9 +332,8 @@ def _forward_kernel(
     q_descriptor: gl.tensor, k_descriptor: gl.tensor, v_descriptor: gl.tensor,
     operands: Operands, sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor,
     heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor,
-    VALUE_DIM: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr, CONSUMERS: gl.constexpr, KEYS: gl.constexpr,
+    VALUE_DIM: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr, CONSUMERS: gl.constexpr,
     QUERY_STAGES: gl.constexpr, KEY_STAGES: gl.constexpr, VALUE_STAGES: gl.constexpr,
-    EARLY: gl.constexpr, ORDERED: gl.constexpr,
 ) -> None:  # fmt: skip
     """`claimed` starts at 0, and counts the tasks that programs have claimed after their first."""
     query_tiles = ()
@@ -355,7 +355,7 @@ def _forward_kernel(
             filled=new_barriers(VALUE_STAGES, 1),
             emptied=new_barriers(VALUE_STAGES, CONSUMERS),
         ),
-        order=new_barriers(CONSUMERS, 1),
+        order=new_barriers(3, 1) if CONSUMERS == 3 else None,  # by the consumer before
     )
     fence_async_shared()  # TMA reaches the barriers through another path than the stores that set them up
     counts = Counts(sequences, query_tokens, key_tokens, heads, group, left, right)
@@ -365,8 +365,8 @@ def _forward_kernel(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(0))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(1))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(0))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(1))),
                 (_load_tasks, (claimed, slots, plan, operands, counts, sources, rings)),
             ],
             [4, 1],
@@ -375,9 +375,9 @@ def _forward_kernel(
     else:
         gl.warp_specialize(
             [
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(0))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(1))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, EARLY, ORDERED, gl.constexpr(2))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(0))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(1))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(2))),
                 (_load_tasks, (claimed, slots, plan, operands, counts, sources, rings)),
             ],
             [4, 4, 1],
@@ -389,14 +389,14 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     _, heads, value_dim = out.shape
     width, value_width = hopper_configs.widths_for(problem)
     config = hopper_configs.FORWARD[width, value_width]
-    if problem.by_query is not None:  # a plan's tasks have 128 rows
-        config = config._replace(consumers=2)
-    slots, plan = query_work(problem, config.consumers * ROWS.value)
+    consumers = hopper_configs.consumers_for(problem)
+    slots, plan = query_work(problem, consumers * ROWS.value)
     results = Results(out, lse, merged_sink(problem.sink, torch.float32))
     claimed = out.new_zeros(1, dtype=torch.int32)
     q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
+    programs = min(slots * heads, target_of(out.device).processors)
     launch(
-        _forward_kernel, min(slots * heads, target_of(out.device).processors), out.device, results, claimed, slots, plan,
+        _forward_kernel, programs, out.device, results, claimed, slots, plan,
         describe(q, ROWS.value, width), describe(k, config.keys, width), describe(v, config.keys, value_width),
-        *shared_arguments(problem, q, k, v), value_dim, width, value_width, *config, num_warps=4,
+        *shared_arguments(problem, q, k, v), value_dim, width, value_width, consumers, *config[1:], num_warps=4,
     )  # fmt: skip
