@@ -121,8 +121,8 @@ def hopper(architecture):
         options = {"sink": sink, "deterministic": sink is not None, "backend": "hopper"}
         out = longspan.sparse_mla(q, q[:, :1], ids[:queries], scale=0.1, value_dim=512, **options)
         out.backward(out.detach())
-    q, k = empty(128, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
-    longspan.select_topk(q, k, empty(128, 32), ids[0, 0, :128], ids[0, 0, :128], 2048, backend="hopper")
+    q, k = empty(300, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
+    longspan.select_topk(q, k, empty(300, 32), ids[0, 0, :300], ids[0, 0, :300], 2048, backend="hopper")
     yield "every operator"
 
 

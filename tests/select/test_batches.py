@@ -89,6 +89,23 @@ def test_teams_and_tiles_give_the_same_bits(site, dtype, heads, dim):
     assert_identical(by_teams, tuple(x[:63] for x in by_tiles))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("topk", [100, 2048, 4096])
+@pytest.mark.parametrize("keys", [8192, 16_384, 140_000])
+def test_many_rows_on_either_side_of_the_short_ones_limit(keys, topk):
+    site = Site("hopper", "cuda")
+    inputs = exact_operands(site, 600, keys, 4, 64, torch.bfloat16)
+    starts = torch.randint(130, (600,), device="cuda")
+    limits = site.ints([topk, 4096, 8192, 16_384, 140_000]).repeat(120)
+    ends = (limits + torch.randint(-70, 140, (600,), device="cuda")).clamp(max=keys)
+    scores = dense_scores(*inputs, scale=1.0)
+    ids, id_scores = longspan.select_topk(*inputs, starts, ends, topk, scale=1.0, return_scores=True, backend="hopper")
+    assert torch.equal(ids, stable_topk(scores, starts, ends, topk))
+    assert torch.equal(
+        id_scores[:, 0], scores.gather(1, ids[:, 0].clamp(min=0).long()).float().where(ids[:, 0] >= 0, -torch.inf)
+    )
+
+
 @kernels
 @pytest.mark.parametrize("kind", ["random", "tied"])
 def test_a_captured_call_finishes_rows_that_outgrow_its_turns(site, turns, kind):

@@ -2,13 +2,16 @@
 
 Each warp owns one consecutive stretch of the candidates. Counting the winners before a lane then
 crosses warps only once, and winners are stored straight from the registers that hold them.
+
+A program spends most of its time waiting for its counts. So where many rows are *short*, a variant with half the warps
+takes those, and a processor runs twice as many of them at once.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from longspan.ops.select.triton_choose import choose_row
-from longspan.ops.select.triton_tasks import COUNTS, Chunk, Ranges
+from longspan.ops.select.triton_tasks import COUNTS, STEP, Chunk, Ranges, row_range
 
 
 @gluon.constexpr_function
@@ -70,14 +73,20 @@ def _places(flags: gl.tensor) -> gl.tensor:
     return gl.convert_layout(places.reshape(flags.shape[0]).to(gl.int32), flags.type.layout)
 
 
-@gluon.jit(do_not_specialize=COUNTS)
+@gluon.jit(do_not_specialize=[*COUNTS, "divided"])
 def choose_kernel(
     workspace: gl.tensor, ranges: Ranges, keys: gl.tensor, topk: gl.tensor, score_all: gl.tensor, first: gl.tensor,
     rows: gl.tensor, row_words: gl.tensor, room: gl.tensor, planned: gl.tensor, turn: gl.tensor,
     ids: gl.tensor, id_scores: gl.tensor, LIST: gl.constexpr, GROUPED: gl.constexpr, MERGED: gl.constexpr,
+    divided: gl.tensor, SHORT: gl.constexpr,
 ) -> None:  # fmt: skip
+    """If the rows are `divided`, this launch takes only the SHORT ones, or only the others."""
     chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
-    choose_row(chunk, turn, ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count_flags)
+    if divided != 0:
+        start, end = row_range(chunk, gl.num_programs(0) - 1 - gl.program_id(0))
+        if (end - start // STEP * STEP <= 4 * LIST) != SHORT:
+            return
+    choose_row(chunk, turn, ids, id_scores, LIST, GROUPED, MERGED, _lanes, _places, _count_flags, SHORT)
 
 
 def launch_options(width: int, decoding: bool) -> dict[str, int]:

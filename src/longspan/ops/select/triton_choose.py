@@ -198,6 +198,7 @@ def kept_scores_of(window: Window) -> tl.tensor:
 def _choose_in_panel(
     window: Window, floor: tl.tensor, topk: tl.tensor, winners: tl.tensor,
     LIST: tl.constexpr, GROUPED: tl.constexpr, LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
+    SHORT: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
     """List the ids of the best keys in a window of at most one panel. Returns how many."""
     # Few keys are chosen among directly, and more by their groups' maxima first.
@@ -209,7 +210,7 @@ def _choose_in_panel(
     span = run_high - run_low // GROUP * GROUP
     if span <= 2 * LIST:
         found = _choose_in_run(run, floor, topk, winners, 2 * LIST, LANES, PLACES, COUNT)
-    elif span <= 4 * LIST:
+    elif SHORT or span <= 4 * LIST:
         found = _choose_in_run(run, floor, topk, winners, 4 * LIST, LANES, PLACES, COUNT)
     else:
         found = _choose_in_run(run, floor, topk, winners, GROUP * LIST, LANES, PLACES, COUNT)
@@ -242,12 +243,12 @@ def _take_panel(
 def choose_row(
     chunk: Chunk, turn: tl.tensor, ids: tl.tensor, id_scores: tl.tensor,
     LIST: tl.constexpr, GROUPED: tl.constexpr, MERGED: tl.constexpr,
-    LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr,
+    LANES: tl.constexpr, PLACES: tl.constexpr, COUNT: tl.constexpr, SHORT: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """Write one row's `ids` and, unless that is None, their `id_scores`.
 
     LIST is at least `topk`. GROUPED says that a window may be long enough to have maxima, and MERGED that a row may
-    take more than one turn or panel.
+    take more than one turn or panel. SHORT says that the row spans at most `4 * LIST` keys.
     """
     PANEL: tl.constexpr = GROUP * GROUP * LIST
     local = tl.num_programs(0) - 1 - tl.program_id(0)  # under causal ranges, the longest rows first
@@ -272,7 +273,7 @@ def choose_row(
                 kept = tl.where(origin + panel > start, topk, 0)
                 _take_panel(scores, window.room, origin, low, high, ids, kept, merges, topk, LIST, LANES, PLACES, COUNT)
         else:
-            _choose_in_panel(window, None, topk, ids, LIST, GROUPED, LANES, PLACES, COUNT)
+            _choose_in_panel(window, None, topk, ids, LIST, GROUPED, LANES, PLACES, COUNT, SHORT)
         if id_scores is not None:
             sources = scores + (tl.load(ids + slot, slot < topk, 0) - origin)
             if MERGED:

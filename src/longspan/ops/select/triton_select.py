@@ -56,7 +56,7 @@ class Launcher:
     def __init__(self, problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
         q, k, weights, k_scale = problem.q, problem.k, problem.weights, problem.k_scale
         (queries, heads, dim), keys, size = q.shape, k.shape[0], q.element_size()
-        self.problem, self.device, self.outputs = problem, q.device, (ids, scores)
+        self.problem, self.device, self.outputs, self.backend = problem, q.device, (ids, scores), backend
         architecture, self.processors = target_of(self.device)
         config, decoding = configs.config_for(architecture, size, dim), queries <= configs.DECODE_QUERIES
 
@@ -88,6 +88,10 @@ class Launcher:
         options["num_warps"] = configs.CHOICE_WARPS.get(architecture, options["num_warps"])
         self.chooser = Series(choice.choose_kernel, self.device, **options)
         self.choosing = (ids, scores, width, keys > GROUP * width, keys > self.schedule.panel)
+
+    @cached_property
+    def short_chooser(self) -> Series:
+        return Series(self.chooser.kernel, self.device, num_warps=self.schedule.width // 512, maxnreg=128)
 
     @cached_property
     def planner(self) -> Series:
@@ -149,7 +153,19 @@ class Launcher:
             programs = _equal_shares(1 if planned else rows, room * (rows if planned else 1), teams, processors)
             series, arguments = self.team_scorer
             series.launch(programs, *chunk, *arguments)
-        self.chooser.launch(rows, *chunk, *self.choosing)
+        self._choose(turn, chunk)
+
+    def _choose(self, turn: Turn, chunk: tuple[object, ...]) -> None:
+        if self.backend != "hopper":
+            self.chooser.launch(turn.rows, *chunk, *self.choosing)
+            return
+        width, many = self.schedule.width, turn.rows > 2 * self.processors
+        all_short = many and self.problem.k.shape[0] <= 4 * width
+        divided = many and not all_short and (turn.planned or turn.room <= GROUP * width)
+        if all_short or (divided and turn.number == 0):
+            self.short_chooser.launch(turn.rows, *chunk, *self.outputs, width, False, False, int(divided), True)
+        if not all_short:
+            self.chooser.launch(turn.rows, *chunk, *self.choosing, int(divided), False)
 
 
 def _equal_shares(tasks: int, keys: int, tiles: configs.Tiles, processors: int) -> int:
