@@ -68,6 +68,8 @@ def draw(seed):
         case.packing, case.cache = None, case.cache and "own"
     if case.adapter == "prefix" and case.family in ("deepseek_v3", "glm4_moe_lite", "mimo_v2_flash"):
         case.adapter = "prompt"  # PEFT's prefix has the wrong shape for their caches, in stock too
+    if case.adapter == "activated lora" and case.family in ("deepseek_v3", "glm4_moe_lite"):
+        case.adapter = "lora"  # it cannot take the four axes that their stock layers give kv_b_proj
     if case.stepped or case.adapter in ("lora by row", "activated lora", "prefix"):  # stock cannot checkpoint these
         case.reentrant = None
     if case.reentrant and case.family == "mistral_large4":  # stock's gradients are then wrong

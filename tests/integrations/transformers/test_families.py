@@ -112,6 +112,12 @@ def test_a_recomputed_layer_reads_the_latents_that_it_first_read():
     assert_same({name.replace("._checkpoint_wrapped_module", ""): x for name, x in found.items()}, expected)
 
 
+def test_a_cropped_cache_keeps_the_index_keys_of_a_layer_that_shares_latents():
+    """Stock loses them, so it is compared without prompt lookup."""
+    (stock, model), ids = pair(MISTRAL), random_ids("cpu", 1, 8).repeat(1, 3)
+    assert_same(generate(model, ids, prompt_lookup_num_tokens=3), generate(stock, ids))
+
+
 def test_shared_latents_refuse_a_reentrant_checkpoint():
     model = pair(MISTRAL)[1]
     model.activation_checkpointing_enable({"use_reentrant": True})

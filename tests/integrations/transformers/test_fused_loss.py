@@ -8,6 +8,7 @@ import transformers
 
 import longspan
 from longspan.integrations.transformers import MODEL_TYPES
+from longspan.integrations.transformers.families import installed_release
 from tests.integrations.transformers.models import (
     TOKENS,
     LargestTensor,
@@ -67,6 +68,8 @@ def test_the_losss_own_arguments(device, tied, extra):
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen2_moe", "qwen3_moe", "granitemoe_swa", "flint"])
 def test_a_routers_loss_is_added(family):
+    if family == "granitemoe_swa" and installed_release() < (5, 26):
+        pytest.skip("this transformers' own model raises when asked for its router's loss")
     stock, batch = stock_model(family, output_router_logits=True, router_aux_loss_coef=0.5), batch_of()
     assert_same(step(fused(stock), **batch), step(stock, **batch))
 

@@ -8,7 +8,7 @@ import transformers
 from accelerate.big_modeling import _attach_context_parallel_hooks
 
 import longspan
-from longspan.integrations.transformers import dsa_attention
+from longspan.integrations.transformers import MODEL_TYPES, dsa_attention
 from tests.integrations.transformers.draws import POSITIONS, adapted
 from tests.integrations.transformers.models import (
     TOKENS,
@@ -46,6 +46,14 @@ def test_a_window_with_padding_inside_is_the_same_in_steps(family, kind, pads, s
     expected = {"logits": stock(ids, attention_mask=mask).logits[mask.bool()]}
     assert_same({"logits": torch.cat(steps, 1)[mask.bool()]}, expected)
     assert_same({"logits": patched(ids, attention_mask=mask).logits[mask.bool()]}, expected)
+
+
+@pytest.mark.parametrize("family", MODEL_TYPES)
+@torch.no_grad()
+def test_positions_that_jump_start_a_document_only_in_the_families_where_stock_does(family):
+    stock, patched = pair(family)
+    ids, positions = torch.randperm(TOKENS)[None], POSITIONS["jumping"](torch.arange(TOKENS)[None], None)
+    assert_same(*({"logits": model(ids, position_ids=positions, use_cache=False).logits} for model in (patched, stock)))
 
 
 @both_kinds

@@ -39,6 +39,13 @@ class MistralLarge4TextAttention(SparseAttention, stock.MistralLarge4TextAttenti
     def scale_index_queries(self, q: Tensor, positions: Tensor) -> Tensor:
         return self.indexer.softmax_scaling(q, positions, head_dim_first=False)
 
+    def pool_index_keys(self, k: Tensor, layout: SparseLayout, cache: Any) -> Tensor:
+        """A cache is cropped by the length of a layer's latents, so a layer with none gets a number for each token."""
+        if self.is_kv_shared_layer and cache is not None and not cache.is_compileable:
+            marks = k.new_zeros(k.shape[0], 1, layout.slots - cache.layers[self.layer_idx].get_seq_length(), 1)
+            cache.update(marks, marks, self.layer_idx)
+        return super().pool_index_keys(k, layout, cache)
+
     def all_latents(
         self, hidden: Tensor, angles: Angles, layout: SparseLayout, mesh: Any, cache: Any, kwargs: Any
     ) -> list[Tensor]:
