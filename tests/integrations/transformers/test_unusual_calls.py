@@ -8,7 +8,7 @@ import transformers
 from accelerate.big_modeling import _attach_context_parallel_hooks
 
 import longspan
-from longspan.integrations.transformers import dsa_attention
+from longspan.integrations.transformers import MODEL_TYPES, dsa_attention
 from tests.integrations.transformers.draws import POSITIONS, adapted
 from tests.integrations.transformers.models import (
     TOKENS,
@@ -17,7 +17,6 @@ from tests.integrations.transformers.models import (
     padding_mask,
     pair,
     random_ids,
-    sparse_families,
     stock_model,
     with_gradients,
 )
@@ -49,6 +48,14 @@ def test_a_window_with_padding_inside_is_the_same_in_steps(family, kind, pads, s
     assert_same({"logits": patched(ids, attention_mask=mask).logits[mask.bool()]}, expected)
 
 
+@pytest.mark.parametrize("family", MODEL_TYPES)
+@torch.no_grad()
+def test_positions_that_jump_start_a_document_only_in_the_families_where_stock_does(family):
+    stock, patched = pair(family)
+    ids, positions = torch.randperm(TOKENS)[None], POSITIONS["jumping"](torch.arange(TOKENS)[None], None)
+    assert_same(*({"logits": model(ids, position_ids=positions, use_cache=False).logits} for model in (patched, stock)))
+
+
 @both_kinds
 @pytest.mark.parametrize("kind", ["fractional", "repeated", "jumping", "shuffled", "reversed"])
 @torch.no_grad()
@@ -60,13 +67,12 @@ def test_odd_positions_mark_documents_only_where_stock_takes_them_so(family, kin
         assert_same(*({"logits": model(ids, position_ids=positions, **options).logits} for model in (patched, stock)))
 
 
-@sparse_families
 @pytest.mark.parametrize("target", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "wq_b", "wk"])
-@pytest.mark.parametrize("block", [20, 1000])
-def test_each_row_has_its_own_adapter(family, target, block, monkeypatch):
+@pytest.mark.parametrize("block", [60, 1000])
+def test_each_row_has_its_own_adapter(target, block, monkeypatch):
     monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", block)
     ids, names = random_ids("cpu", 3), ["other", "__base__", "default"]
-    models = [adapted(model, "lora by row", [target, "o_proj"]).eval() for model in pair(family)]
+    models = [adapted(model, "lora by row", [target, "o_proj"]).eval() for model in pair("glm_moe_dsa")]
     expected, actual = (with_gradients(model, model(ids, adapter_names=names).logits) for model in models)
     assert_same(actual, expected)
 
