@@ -66,7 +66,7 @@ def draw(seed):
         case.packing, case.cache = None, case.cache and "own"
     if case.adapter == "activated lora":  # it looks for its tokens in each call's whole rows
         case.packing, case.cache = None, case.cache and "own"
-    if case.adapter == "prefix" and case.family in ("deepseek_v3", "glm4_moe_lite", "mimo_v2_flash"):
+    if case.adapter == "prefix" and case.family in ("deepseek_v3", "glm4_moe_lite", "mimo_v2_flash", "glm5_next"):
         case.adapter = "prompt"  # PEFT's prefix has the wrong shape for their caches, in stock too
     if case.adapter == "activated lora" and case.family in ("deepseek_v3", "glm4_moe_lite"):
         case.adapter = "lora"  # it cannot take the four axes that their stock layers give kv_b_proj
@@ -138,7 +138,7 @@ def targets_of(model):
     layers = [name for name, module in model.named_modules() if type(module) is nn.Linear]
     layers = [name for name in layers if name == "lm_head" or (".self_attn." in name and "_tower." not in name)]
     kinds = sorted({name.split(".")[-1] for name in layers})
-    return sorted({"o_proj", *(kind for kind in kinds if torch.rand(()) < 0.5)})
+    return sorted({"o_proj" if "o_proj" in kinds else "o_b_proj", *(kind for kind in kinds if torch.rand(()) < 0.5)})
 
 
 def adapted(model, method, targets):

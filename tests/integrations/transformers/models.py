@@ -14,7 +14,7 @@ from longspan.integrations.transformers.releases import language_model_class, ti
 
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
 # These begin at values with which leaving them out would change nothing.
-STARTS_NEUTRAL = re.compile(r"\.sinks$|softmax_scaling|rotary_emb\.alpha|hc[._](scale|base)$")
+STARTS_NEUTRAL = re.compile(r"\.sinks$|softmax_scaling|rotary_emb\.alpha|hc[._](scale|base)$|position_bias$|_ape$")
 
 sparse_families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32"])  # see also test_families.py
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "gpt_oss", "gemma2", "llama"])
@@ -75,7 +75,11 @@ def with_gradients(model, logits):
 
 
 def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    """A hyper-connection's few scales go with its biases. Each is a sum that cancels, and has no size of its own."""
+    found = {name: parameter.grad for name, parameter in model.named_parameters()}
+    for name in [name for name in found if name.endswith(("_hc.scale", ".hc_scale")) and found[name] is not None]:
+        found[name] = torch.cat([found[name], found[name.removesuffix("scale") + "base"]])
+    return found
 
 
 def assert_same(actual, expected):

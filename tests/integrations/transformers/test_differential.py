@@ -10,6 +10,7 @@ import os
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 import longspan
 from longspan.integrations.transformers import dsa_attention
@@ -31,7 +32,7 @@ def looks_packed(positions):
 
 def refusal(case, batch, targets):
     """The words that a draw must be refused with, if any."""
-    if case.packing and case.stepped:
+    if case.packing and (case.stepped or FAMILIES[case.family].recurrent):
         return "packed documents"
     if case.stepped and batch.positions is not None:  # a few odd positions may, such as 0 0 1
         rows = list(zip(batch.positions, batch.mask.bool(), strict=True))
@@ -71,6 +72,8 @@ def plain_calls(case, batch):
             places = (numbers == number).nonzero()[:, 0]
             rows, slots = slice(row, row + 1), slice(int(places[0]), int(places[-1]) + 1)
             positions = places[None] if batch.positions is None else batch.positions[rows, slots]
+            if batch.positions is None and case.family == "deepseek_v4":  # its pooled keys' positions begin at 0
+                positions = None
             yield call(case, batch, rows, slots, attention_mask=batch.mask[rows, slots], position_ids=positions)
 
 
@@ -93,10 +96,11 @@ def drawn_calls(case, batch, config):
 
 
 def results(model, case, batch, calls, autocast=False, fused_loss=False):
-    """The logits of real tokens, the loss and its gradients. A static cache is written in place, so it has none."""
+    """The logits of real tokens, the loss and its gradients. A cache that is written in place has none."""
+    in_place = case.cache == "static" or (case.stepped and FAMILIES[case.family].recurrent)
     model.train(not case.stepped and case.adapter != "lora by row").zero_grad()
     logits, loss = torch.zeros(*batch.ids.shape, VOCABULARY), 0
-    with torch.set_grad_enabled(case.cache != "static"), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+    with torch.set_grad_enabled(not in_place), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         for place, arguments in calls:
             for_logits = arguments | {"labels": None}
             if fused_loss and "cache" in arguments:
@@ -113,7 +117,7 @@ def results(model, case, batch, calls, autocast=False, fused_loss=False):
 
 
 def _copied(cache):
-    held = [x for layer in cache.layers for x in vars(layer).values() if isinstance(x, torch.Tensor)]
+    held = [x for layer in cache.layers for x in tree_leaves(vars(layer)) if isinstance(x, torch.Tensor)]
     return copy.deepcopy(cache, {id(x): x.detach().clone() for x in held})
 
 
