@@ -27,6 +27,8 @@ REHEARSED = {
     **{("attention", case): None for case in ("8x128-float32", "32over1x128-causal", "16x128-packed-32")},
     ("select_topk", "128K"): 65_536,
     ("sparse_mla", "last-4096-of-128K"): None,
+    ("sparse_attention", "16K"): 4096,
+    ("sparse_attention", "last-4096-of-128K-single-keys"): 4096,
     ("indexer_loss", "sparse-16K"): 4096,
     ("indexer_loss", "dense-16K"): 4096,
     ("parallel", "sparse-1M-64-ranks"): 262_144,

@@ -1,10 +1,32 @@
 """Each module has CASES: name -> (default token count, function from a token count to its trials)."""
 
-from benchmarks.cases import attention, decoding, eager, indexer_loss, models, parallel, select_topk, sparse_mla, swiglu
+from benchmarks.cases import (
+    attention,
+    decoding,
+    eager,
+    indexer_loss,
+    models,
+    parallel,
+    select_topk,
+    sparse_attention,
+    sparse_mla,
+    swiglu,
+)
 
 OPERATORS = {
     module.__name__.rpartition(".")[2]: module.CASES
-    for module in (select_topk, sparse_mla, indexer_loss, attention, decoding, swiglu, eager, parallel, models)
+    for module in (
+        select_topk,
+        sparse_mla,
+        sparse_attention,
+        indexer_loss,
+        attention,
+        decoding,
+        swiglu,
+        eager,
+        parallel,
+        models,
+    )
 }
 # Their calls take seconds, so they run last.
 EXPENSIVE = [

@@ -7,6 +7,7 @@ from longspan.ops.attention.api import RangePlan, attention, plan_ranges, range_
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.quantize.api import quantize_fp8
 from longspan.ops.select.api import causal_ranges, select_topk
+from longspan.ops.sparse_attention.api import sparse_attention
 from longspan.ops.sparse_mla.api import sparse_mla
 from longspan.ops.swiglu.api import swiglu, swiglu7
 
@@ -25,6 +26,7 @@ __all__ = [
     "range_attention",
     "register",
     "select_topk",
+    "sparse_attention",
     "sparse_mla",
     "swiglu",
     "swiglu7",

@@ -11,10 +11,21 @@ from longspan.ops.attention.api import attention, range_attention
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.quantize.api import quantize_fp8
 from longspan.ops.select.api import select_topk
+from longspan.ops.sparse_attention.api import sparse_attention
 from longspan.ops.sparse_mla.api import sparse_mla
 from longspan.ops.swiglu.api import swiglu, swiglu7
 
-OPERATORS = (attention, range_attention, select_topk, quantize_fp8, sparse_mla, indexer_loss, swiglu, swiglu7)
+OPERATORS = (
+    attention,
+    range_attention,
+    select_topk,
+    quantize_fp8,
+    sparse_mla,
+    sparse_attention,
+    indexer_loss,
+    swiglu,
+    swiglu7,
+)
 
 
 class Choices(NamedTuple):

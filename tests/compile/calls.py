@@ -12,6 +12,7 @@ import longspan
 from longspan.ops.attention import configs as attention_configs
 from longspan.ops.indexer_loss import configs as loss_configs
 from longspan.ops.select import configs as select_configs
+from longspan.ops.sparse_attention import configs as sparse_attention_configs
 from longspan.ops.sparse_mla import configs as sparse_mla_configs
 from tests.compile.offline import pretend, resources
 from tests.compile.variants import attend, empty
@@ -89,6 +90,17 @@ def sparse_mla(architecture):
         yield dtype, value_dim
 
 
+def sparse_attention(architecture):
+    tables, ids = (sparse_attention_configs.PORTABLE, sparse_attention_configs.TUNED), torch.zeros(512, 1, 64).int()
+    for dtype, dim in table_entries(architecture, *tables):
+        k = empty(256, 1, dim, dtype=dtype)
+        for tiles in sparse_attention_configs.config_for(architecture, dtype.itemsize, dim).forward:
+            q = empty(512, tiles.heads, dim, dtype=dtype)  # 16 heads are summed by key, and more by query
+            out = longspan.sparse_attention(q, k, k, ids, block_size=4, backend="triton")
+            out.backward(out.detach())
+        yield dtype, dim
+
+
 def swiglu(architecture):
     for interleaved in (False, True):
         x = empty(4, 2 * 10_920, dtype=torch.bfloat16)
@@ -125,7 +137,7 @@ def hopper(architecture):
     yield "every operator"
 
 
-PORTABLE = (attention, decoding, select, sparse_mla, indexer_loss, swiglu, quantize)
+PORTABLE = (attention, decoding, select, sparse_mla, sparse_attention, indexer_loss, swiglu, quantize)
 OPERATORS = {call.__name__: call for call in (*PORTABLE, hopper)}
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ def attend(backend, dtype, dim, layout, sink=False, queries=256, keys=256, key_h
         k, options["key_spans"] = k[None], torch.tensor([[0, keys]]) if layout.endswith("spans") else None
     if layout == "plan":
         ranges = torch.tensor([[0, 200]])
-        out = longspan.range_attention(q, k, k[..., :value_dim], longspan.plan_ranges(ranges, ranges, queries, keys), **options)
+        out = longspan.range_attention(
+            q, k, k[..., :value_dim], longspan.plan_ranges(ranges, ranges, queries, keys), **options
+        )
     else:
         out = longspan.attention(q, k, k[..., :value_dim], **options)
     if queries == keys:
@@ -75,6 +77,15 @@ def sparse_mla():
         many = torch.empty(2**17, 1, 576, dtype=torch.bfloat16, requires_grad=True)  # more keys than L2 holds
         q, ids = empty(4096, 16, 576, dtype=many.dtype), torch.zeros(4096, 1, 2048, dtype=torch.int32)
         out = longspan.sparse_mla(q, many, ids, scale=0.1, value_dim=512, backend=backend)
+        out.backward(out.detach())
+
+
+def sparse_attention():
+    """The options do not meet in any branch, so each dtype takes them all on, and all off."""
+    for dtype, extras in itertools.product(DTYPES["triton"], YES_NO):
+        q, k, ids = empty(512, 8, 48, dtype=dtype), empty(64, 1, 48, dtype=dtype), torch.zeros(512, 1, 16).int()
+        options = {"ends": ids[:, 0, 0], "sink": empty(8), "block_size": 4} if extras else {}
+        out = longspan.sparse_attention(q, k, k, ids, **options, backend="triton")
         out.backward(out.detach())
 
 
@@ -141,7 +152,7 @@ def branches(function):
 if __name__ == "__main__":
     pretend("sm_90")
     traced = stop_after_the_front_end()
-    for calls in (attention, sparse_mla, select, indexer_loss, elementwise, offsets):
+    for calls in (attention, sparse_mla, sparse_attention, select, indexer_loss, elementwise, offsets):
         calls()
     for function in jit_functions():
         for node in branches(function):

@@ -29,6 +29,7 @@ VALID = {
     "select_topk": SELECT,
     "causal_ranges": {"cu_seqlens": tensor([0, 4]), "query_len": 4},
     "sparse_mla": SPARSE_MLA,
+    "sparse_attention": ATTENTION | {"indices": ones(6, 2, 3).int()},
     "swiglu": {"x": ones(2, 4)},
 }
 CASES = {
@@ -109,6 +110,17 @@ CASES = {
         ({"scale": None}, TypeError, "scale must be a number"),
         ({"sink": ones(2)}, ValueError, r"sink must have shape \[4\], got \[2\]"),
         ({"deterministic": 1}, TypeError, "deterministic must be a bool"),
+    ],
+    "sparse_attention": [
+        ({"q": ones(6, 3, 8)}, ValueError, "multiple of k's 2 groups, got 3"),
+        ({"k": ones(6, 2, 9)}, ValueError, r"k must have shape \[keys, groups, 8\], got \[6, 2, 9\]"),
+        ({"v": ones(5, 2, 8)}, ValueError, r"v must have shape \[6, 2, value dim\], got \[5, 2, 8\]"),
+        ({"v": ones(6, 2, 0)}, ValueError, "v must have a positive size on axis 2"),
+        ({"indices": ones(6, 4, 3).int()}, ValueError, "indices must have size 1 or k's 2 groups on axis 1"),
+        ({"ends": tensor([6])}, ValueError, r"ends must have shape \[6\], got \[1\]"),
+        ({"block_size": 0}, ValueError, "block_size must be a positive int, got 0"),
+        ({"block_size": True}, TypeError, "block_size must be an int, got bool"),
+        ({"backend": "hopper"}, ValueError, "it has no such kernels"),
     ],
     "swiglu": [
         ({"x": ones(2, 5)}, ValueError, r"even last size, got \[2, 5\]"),

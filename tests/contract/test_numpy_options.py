@@ -41,6 +41,7 @@ CALLS = {
     ),
     "select_topk": (longspan.select_topk, "select_topk", None, SELECTS),
     "sparse_mla": (longspan.sparse_mla, "sparse_mla", None, ATTENDS | {"value_dim": 40}),
+    "sparse_attention": (longspan.sparse_attention, "sparse_attention", None, ATTENDS | {"block_size": 100}),
     "indexer_loss": (
         longspan.indexer_loss,
         "sparse_indexer_loss",

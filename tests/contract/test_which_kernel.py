@@ -11,7 +11,16 @@ from tests.compile.offline import python_output
 from tests.support.kernels import launches
 from tests.support.operators import compiled, every_call, every_kernel_call
 
-OPERATORS = ("attention", "range_attention", "select_topk", "sparse_mla", "indexer_loss", "quantize_fp8", "swiglu7")
+OPERATORS = (
+    "attention",
+    "range_attention",
+    "select_topk",
+    "sparse_mla",
+    "sparse_attention",
+    "indexer_loss",
+    "quantize_fp8",
+    "swiglu7",
+)
 ON_HOPPER = """
 import torch, longspan
 from tests.compile.offline import pretend

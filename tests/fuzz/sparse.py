@@ -1,4 +1,4 @@
-"""Random cases of sparse MLA and the indexer loss."""
+"""Random cases of sparse MLA, sparse attention and the indexer loss."""
 
 import math
 from functools import partial
@@ -9,6 +9,8 @@ import longspan
 from tests.fuzz.draws import Kind
 from tests.indexer_loss.cases import exact_lse
 from tests.indexer_loss.oracle import dense_loss
+from tests.sparse_attention.cases import judged_terms
+from tests.sparse_attention.oracle import dense_sparse_attention, key_counts
 from tests.sparse_mla.cases import rounded_terms
 from tests.sparse_mla.oracle import dense_sparse_mla, id_counts, sparse_probabilities
 from tests.support.compare import assert_matches_oracle, sink_terms
@@ -88,6 +90,52 @@ def _mla(case, traits):
     function = case.bind(
         longspan.sparse_mla, indices=case.laid_out(ids), **options, return_lse=True, deterministic=traits.deterministic
     )
+    assert_matches_oracle(
+        function, oracle, inputs, [case.laid_out(x) for x in upstream], terms, given, case.gain, drift
+    )
+
+
+def _runs_traits(draws, dealt):
+    return {
+        "dims": draws.one_of((256, 256), (128, 128), (192, 128), (64, 256), (72, 72), (41, 24)),
+        "group_heads": draws.one_of(1, 3, 8, 12, 16, 24, 72),
+        "groups": draws.one_of(1, 2, 3),
+        "block_size": draws.one_of(1, 1, 3, 4, 4, 16, 70),
+        "ends": draws.chance(0.7),
+        "decoding": dealt.turn % 2 == 1,
+        "sink": draws.chance(),
+        "deterministic": draws.chance(0.3),
+        "index_dtype": draws.one_of(torch.int32, torch.int64),
+    }
+
+
+def _runs(case, traits):
+    groups, block_size, (dim, value_dim) = traits.groups, traits.block_size, traits.dims
+    heads = groups * case.most(traits.group_heads, min(traits.group_heads, 5))
+    if case.small:
+        queries, places = case.randint(1, 2), case.size(70)
+    else:  # an H100 splits the ids of up to 132 rows
+        queries, places = (case.size(16), case.size(2300)) if traits.decoding else (132 + case.size(40), case.size(400))
+    count = -(-places // block_size)
+    keys, randn = _keys(case, traits, case.most(1500, 50), 1, places), partial(case.randn, dtype=traits.dtype)
+    inputs = {"q": randn(queries, heads, dim), "k": randn(keys, groups, dim), "v": randn(keys, groups, value_dim)}
+    if traits.sink:
+        inputs["sink"] = _sink(case, heads)
+    named = {"indices": _ids(case, traits, (queries, case.one_of(1, groups), count), keys)}
+    if traits.ends:
+        named["ends"] = case.randint_tensor(-2, 2 * keys, queries).to(case.site.device, traits.index_dtype)
+    options = {"block_size": block_size, "scale": dim**-0.5 * case.one_of(1, 1, 1.5, 0.3, -1)}
+    upstream = [case.upstream(queries, heads, value_dim, dtype=traits.dtype), case.upstream(queries, heads)]
+    if case.model:
+        case.model.bend(inputs["q"], inputs["k"], options["scale"], inputs.get("sink"))
+    drift = logit_drift(inputs["q"], inputs["k"], options["scale"]) if case.model else 0.0
+
+    unseen = key_counts(keys, **named, block_size=block_size).sum(0).T.expand(-1, groups) == 0
+    given = {name: case.laid_out(x, unseen if name in "kv" else None) for name, x in inputs.items()}
+    placed = {name: case.laid_out(x) for name, x in named.items()} | {"deterministic": traits.deterministic}
+    function = case.bind(longspan.sparse_attention, **placed, **options, return_lse=True)
+    oracle = partial(dense_sparse_attention, **named, **options)
+    terms = judged_terms(inputs, upstream, **named, **options)
     assert_matches_oracle(
         function, oracle, inputs, [case.laid_out(x) for x in upstream], terms, given, case.gain, drift
     )
@@ -173,6 +221,7 @@ def _dense_loss(case, traits):
 
 KINDS = [
     Kind("sparse_mla", 16, ("triton", "hopper", None), _mla_traits, _mla),
+    Kind("sparse_attention", 12, ("triton", None), _runs_traits, _runs),
     Kind("sparse_indexer_loss", 8, ("triton", None), _loss_traits, _sparse_loss),
     Kind("dense_indexer_loss", 7, ("triton", None), _loss_traits, _dense_loss),
 ]

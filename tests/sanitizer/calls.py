@@ -33,6 +33,7 @@ HOPPER_ATTENTION = ("ops.attention.hopper", "ops.attention.triton_bounds", "devi
 SELECT = ("select_topk", "long_rows")
 GROUPS = {
     "sparse_mla": Group("triton", ("sparse_mla",), ("ops.sparse_mla.triton", "device.merge", "device.scatter")),
+    "sparse_attention": Group("triton", ("sparse_attention",), ("ops.sparse_attention",)),
     "dense_indexer_loss": Group(
         "triton",
         ("dense_indexer_loss",),

@@ -123,6 +123,18 @@ def _sparse_mla(backend, q, kv, **inputs):
     return longspan.sparse_mla(q, kv, **inputs, scale=0.1, value_dim=value_dim, return_lse=True, backend=backend)
 
 
+def _sparse_attention_inputs(new):
+    few = new.fewer()
+    inputs = {"q": few.rows(9, new.dim), "k": new.randn(new.tokens, 1, new.dim), "v": new.randn(new.tokens, 1, 48)}
+    ends = behind(new.tokens - torch.arange(few.tokens, dtype=torch.int32, device=new.site.device), new.lead, 0)
+    return inputs | {"sink": new.randn(9, dtype=torch.float32), "indices": few.ids(new.tokens), "ends": ends}
+
+
+def _sparse_attention(backend, **inputs):
+    """With nine heads to a run of two, the backward sums by query, and by key if it is deterministic."""
+    return longspan.sparse_attention(**inputs, block_size=2, return_lse=True, backend=backend)
+
+
 def _loss_inputs(new, keys):
     return _indexer(new, keys, LOSS) | {"q": new.rows(2, new.dim), "kv": new.randn(keys, 1, new.dim)}
 
@@ -155,6 +167,14 @@ EXAMPLES = [
         hopper=True,
     ),
     Example("sparse_mla", _sparse_mla_inputs, _sparse_mla, ("q", "kv", "sink"), **ATTENDS),
+    Example(
+        "sparse_attention",
+        _sparse_attention_inputs,
+        _sparse_attention,
+        ("q", "k", "v", "sink"),
+        deterministic=True,
+        lse=True,
+    ),
     Example(
         "sparse_indexer_loss",
         lambda new: _loss_inputs(new.fewer(), new.tokens) | {"indices": new.fewer().ids(new.tokens)},

@@ -115,6 +115,25 @@ def sparse_mla(device: torch.device) -> Case:
     )
 
 
+def sparse_attention(device: torch.device) -> Case:
+    tokens, queries, runs = (2048, 256, 32) if device.type == "cpu" else (32_768, 1024, 512)
+    q, (k, v) = _sampler(device)(queries, 16, 256), _sampler(device)(2, tokens, 2, 256)
+    ids = 4 * torch.rand(queries, 1, tokens // 4, device=device).topk(runs).indices.int()
+
+    def plain() -> Tensor:
+        named = (ids.mT + torch.arange(4, device=device)).flatten(1)
+        logits = torch.einsum("tghd,tkgd->tghk", q.unflatten(1, (2, 8)) / 16, k[named])
+        return torch.einsum("tghk,tkgd->tghd", logits.softmax(-1), v[named]).flatten(1, 2)
+
+    return Case(
+        f"sparse_attention: {queries:,} queries on {tokens:,} keys, 16/2 heads x 256, {runs} runs of 4 each",
+        partial(longspan.sparse_attention, q, k, v, ids, block_size=4),
+        plain,
+        _worst_row_error,
+        2**-6,
+    )
+
+
 def indexer_loss(device: torch.device) -> Case:
     tokens, heads, index_heads, topk = (512, 8, 8, 128) if device.type == "cpu" else (4096, 64, 32, 1024)
     randn = _sampler(device)
@@ -149,4 +168,4 @@ def swiglu7(device: torch.device) -> Case:
     return Case(title, partial(longspan.swiglu7, x), plain, _worst_row_error, 2**-8)
 
 
-CASES = (attention, range_attention, select_topk, sparse_mla, indexer_loss, swiglu7)
+CASES = (attention, range_attention, select_topk, sparse_mla, sparse_attention, indexer_loss, swiglu7)

@@ -1,0 +1,1 @@
+"""Attention over runs of keys that each query names, with separate keys and values."""
