@@ -60,10 +60,13 @@ class SparseDecoderLayer(nn.Module):
             getattr(kwargs.get("attention_mask"), "block_length", None) is not None
             and "use_reentrant" in getattr(self._gradient_checkpointing_func, "keywords", ())
             and kwargs.get("cache") is None
-            and not kwargs.get("output_router_logits", getattr(self.self_attn.config, "output_router_logits", False))
+            and not self._records_routers(kwargs)
             and not any(is_intercepted(child) for child in self.children())
             and not has_lora_variant(self, "ALora")
         )
+
+    def _records_routers(self, kwargs: dict[str, Any]) -> bool:
+        return kwargs.get("output_router_logits", getattr(self.self_attn.config, "output_router_logits", False))
 
     def forward(self, *args: Any, with_indexer_loss: bool = False, in_blocks: bool = False, **kwargs: Any) -> Any:
         if in_blocks:
