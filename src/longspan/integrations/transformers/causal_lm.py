@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from longspan.integrations.transformers import fused_loss, plans
 from longspan.integrations.transformers.dsa_loss import Losses
@@ -77,7 +78,9 @@ def _forward_with_losses(model: Any, forward: Callable[..., Any], *args: Any, **
 def _with_indexer_loss(model: Any, output: Any, loss: Any, as_item: bool) -> Any:
     if output.loss is not None:
         output = dataclasses.replace(output, loss=output.loss + model.indexer_loss_weight * loss)
-    if as_item and model.training:
+    if type(output) is CausalLMOutputWithPast:  # which has no `aux_loss`
+        output = MoeCausalLMOutputWithPast(**output)
+    if as_item and model.training and hasattr(output, "aux_loss"):
         return dataclasses.replace(output, aux_loss=loss)
     # Set an attribute only. As one of the output's items, it would come before the logits, where Trainer would
     # take it for a prediction.
