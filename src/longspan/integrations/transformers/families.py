@@ -73,6 +73,15 @@ _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_po
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _WINDOW: dict[str, Any] = {"sliding_window": 6}
 _QWEN_WINDOW = _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+_QWEN4 = {
+    "layer_types": ["linear_attention", "indexed_attention"], "hc_count": 2, "hc_lowrank": 8,
+    "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 6,
+    "indexer_compress_ratio": 3,
+    "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}  # fmt: skip
+_NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "eos_token_id": 0}
+_QWEN4_EXPERTS = _QWEN4 | _EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 16}
 _FINAL_CAP = {"final_logit_softcapping": 2.0}
 
 FAMILIES = {
@@ -89,6 +98,10 @@ FAMILIES = {
         sparse=True,
         oldest=(5, 26),
     ),
+    **{
+        f"{name}_text": Family(tiny, module=f".{name}", sparse=True, oldest=(5, 27), llama_norm=False, pipelines=False)
+        for name, tiny in (("qwen4", _QWEN4), ("qwen4_moe", _QWEN4_EXPERTS), ("qwen4_exp", _QWEN4_EXPERTS))
+    },
     "gpt_oss": Family(
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
         module=".gpt_oss",

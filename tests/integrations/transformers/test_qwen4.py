@@ -1,0 +1,146 @@
+"""What is special to Qwen4: pools, linear attention between the sparse layers, and blocks that carry a state."""
+
+import copy
+import sys
+
+import pytest
+import torch
+
+import longspan
+from longspan.integrations.transformers import dsa_attention, qwen4_layer, qwen4_runs
+from tests.integrations.transformers.models import (
+    TOKENS,
+    LargestTensor,
+    assert_same,
+    devices,
+    gradients,
+    padding_mask,
+    pair,
+    random_ids,
+    with_gradients,
+)
+
+DENSE, EXPERTS = "qwen4_text", "qwen4_moe_text"
+POOL, WEIGHT = 3, 0.3
+# The second sparse layer reads what linear attention made of the first one's padding.
+DEEP = {
+    "num_hidden_layers": 3,
+    "layer_types": ["indexed_attention", "linear_attention", "indexed_attention"],
+    "ple_layer_ids": [2],
+}
+
+
+def in_blocks(model, monkeypatch):
+    """Of 8 tokens a row, which cut through pools. Linear attention cuts those into pieces."""
+    model.activation_checkpointing_enable()
+    monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 32)
+    monkeypatch.setattr(qwen4_layer, "PIECE_TOKENS", 5)
+
+
+@devices
+@pytest.mark.parametrize(
+    ("family", "side", "blocks"),
+    [(DENSE, "inside", False), (DENSE, None, True), (EXPERTS, "left", True), ("qwen4_exp_text", "right", False)],
+)
+def test_logits_and_gradients(family, side, blocks, device, monkeypatch):
+    (stock, patched), ids, calls = pair(family, device, **DEEP), random_ids(device), []
+    mask = side and padding_mask(side, device)
+    real = slice(None) if mask is None else mask.bool()
+    if blocks:
+        in_blocks(patched, monkeypatch)
+    patched.model.layers[1].linear_attn.out_proj.register_forward_hook(lambda *call: calls.append(call[2].shape[1]))
+    assert_same(*(with_gradients(model, model(ids, mask, use_cache=False).logits[real]) for model in (patched, stock)))
+    assert set(calls) == {4 if blocks else TOKENS}
+
+
+def divergence_of_stock(stock, batch, monkeypatch):
+    """The stock model's loss, and its indexers' KL divergence from its attention weights, summed over each pool."""
+    modeling, scores, chosen = sys.modules[type(stock).__module__], [], []
+    select, indexer = modeling.select_topk_indices, type(stock.model.layers[0].self_attn.indexer)
+    stock_forward = indexer.forward
+
+    def record(these, budget):
+        scores.append(these)
+        chosen.append(select(these.detach(), budget))
+        return chosen[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(modeling, "select_topk_indices", record)
+        patch.setattr(
+            indexer, "forward", lambda self, hidden_states, **x: stock_forward(self, hidden_states.detach(), **x)
+        )
+        output = stock(**batch, output_attentions=True)
+    real, counts = batch["attention_mask"].bool(), (batch["labels"][:, 1:] != -100).sum(1, keepdim=True)
+    shares = (counts / counts.sum() / real.sum(1, keepdim=True)).expand_as(real)
+    pools, divergence = torch.arange(TOKENS // POOL, device=real.device), 0
+    in_pool = (((real.cumsum(1) - 1) // POOL)[..., None] == pools) & real[..., None]
+    for score, ids, weights in zip(scores, chosen, output.attentions, strict=True):
+        scored = (ids[..., None] == pools).any(-2)
+        rows = scored.any(-1)
+        predicted = score[rows].masked_fill(~scored[rows], -torch.inf).log_softmax(-1).masked_fill(~scored[rows], 0)
+        target = torch.nn.functional.normalize((weights.detach().sum(1) @ in_pool.float() * scored)[rows], p=1, dim=-1)
+        divergence += (torch.xlogy(target, target) - target * predicted).sum(-1) @ shares[rows]
+    return output.loss, divergence
+
+
+@devices
+@pytest.mark.parametrize(
+    ("family", "stage", "blocks"), [(DENSE, "sparse", False), (EXPERTS, "sparse", True), (DENSE, "dense", True)]
+)
+def test_the_indexer_loss_and_every_gradient(family, stage, blocks, device, monkeypatch):
+    stock, patched = pair(family, device, **DEEP)
+    longspan.patch(patched, indexer_loss_weight=WEIGHT, indexer_stage=stage, fused_loss=blocks)
+    if stage == "dense":
+        for layer in stock.model.layers[::2]:
+            layer.self_attn.indexer.token_budget = TOKENS
+    if blocks:
+        in_blocks(patched, monkeypatch)
+    ids, mask = random_ids(device), padding_mask("inside", device)
+    labels = ids.masked_fill(mask * mask.roll(1, 1) == 0, -100)
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": labels, "use_cache": False}
+    language, divergence = divergence_of_stock(stock, batch, monkeypatch)
+    expected, output = {"loss": language + WEIGHT * divergence, "aux_loss": divergence}, patched(**batch)
+    for loss in (expected["loss"], output.loss):
+        (7 * loss).backward()
+    assert_same({name: output[name] for name in expected} | gradients(patched), expected | gradients(stock))
+    assert all(gradient.any() for name, gradient in gradients(patched).items() if ".indexer." in name)
+
+
+@devices
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static", "disable_compile": True}, {"num_beams": 2}])
+def test_generation_reads_the_cache_in_place(options, device, monkeypatch):
+    models, ids, mask = pair(EXPERTS, device, **DEEP), random_ids(device), padding_mask("left", device)
+    by_id, copies = qwen4_runs.by_id, []
+    monkeypatch.setattr(qwen4_runs, "by_id", lambda *arguments: copies.append(1) or by_id(*arguments))
+    options = options | {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected, actual = (
+        model.eval().generate(ids, attention_mask=mask, max_new_tokens=5, min_new_tokens=5, **options)
+        for model in models
+    )
+    assert_same(dict(enumerate(actual.logits)), dict(enumerate(expected.logits)))
+    assert len(copies) == 4  # the prompt's keys and values, in two layers
+
+
+def test_no_tensor_of_queries_by_keys_or_by_pools():
+    sizes = {"layer_types": ["indexed_attention"], "num_hidden_layers": 1, "indexer_n_heads": 2}
+    model = longspan.patch(pair(DENSE, **sizes)[1], indexer_loss_weight=WEIGHT, query_chunk_size=64)
+    ids = random_ids("cpu", 1, 1536)
+    with LargestTensor() as largest:
+        model(ids, labels=ids).loss.backward()
+    assert largest.elements < 1536 * 1536 // POOL
+
+
+def test_packed_documents_are_refused_however_they_are_marked():
+    model, ids = pair(DENSE)[1], random_ids("cpu", 1, 8)
+    positions = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2]])
+    image = torch.tensor([[[0, 1, 1, 1, 1, 3, 0, 1]], [[0, 1, 1, 2, 2, 3, 0, 1]], [[0, 1, 2, 1, 2, 3, 0, 1]]])
+    for marks in (
+        {"position_ids": positions},
+        {"position_ids": positions.expand(4, 1, 8)},
+        {"position_ids": image},
+        {"cu_seq_lens_q": torch.tensor([0, 5, 8])},
+        {"attention_mask": torch.tensor([[1, 1, 1, 2, 2, 2, 2, 0]])},
+    ):
+        with pytest.raises(ValueError, match="packed documents are not supported .* linear attention"):
+            model(ids, **marks)
+    assert model(ids[:, :6], position_ids=image[..., :6]).logits.isfinite().all()
