@@ -83,6 +83,14 @@ _QWEN4 = {
 _NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "eos_token_id": 0}
 _QWEN4_EXPERTS = _QWEN4 | _EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 16}
 _FINAL_CAP = {"final_logit_softcapping": 2.0}
+_DEEPSEEK_V4 = _WINDOW | {
+    "num_hidden_layers": 3, "num_key_value_heads": 1, "q_lora_rank": 16, "partial_rotary_factor": 0.5,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 5},
+    "index_topk": 3, "index_n_heads": 16, "index_head_dim": 16, "o_groups": 2, "o_lora_rank": 8,
+    "mlp_layer_types": ["moe"] * 3, "n_routed_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5,
+    "hc_mult": 2, "hc_sinkhorn_iters": 2, "rope_parameters": _YARN,
+}  # fmt: skip
 
 FAMILIES = {
     "glm_moe_dsa": Family(
@@ -102,6 +110,9 @@ FAMILIES = {
         f"{name}_text": Family(tiny, module=f".{name}", sparse=True, oldest=(5, 27), llama_norm=False, pipelines=False)
         for name, tiny in (("qwen4", _QWEN4), ("qwen4_moe", _QWEN4_EXPERTS), ("qwen4_exp", _QWEN4_EXPERTS))
     },
+    "deepseek_v4": Family(
+        _DEEPSEEK_V4, module=".deepseek_v4", sparse=True, pipelines=False, llama_norm=False, oldest=(5, 27)
+    ),
     "gpt_oss": Family(
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
         module=".gpt_oss",
