@@ -13,6 +13,7 @@ from benchmarks.trial import BASELINES, OURS
 # None keeps the case's own count: torch.compile builds for one shape.
 REHEARSED = {
     ("models", "glm-128K"): 4096,
+    ("models", "qwen4-128K"): 4096,
     ("models", "gpt-oss-8K"): None,
     ("models", "llama-16K"): 2048,
     ("sparse_mla", "16K"): 8192,

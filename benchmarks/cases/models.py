@@ -18,6 +18,7 @@ from benchmarks.trial import OURS, Trial
 CHECKED_TOKENS, NEW_TOKENS, SHORT_DOCUMENT = 4096, 32, 2048
 BYTES, GLM_VOCABULARY = 256, 154_880
 DEEPSEEK_V4_VOCABULARY = 129_280
+QWEN4_VOCABULARY = 248_320
 
 
 def reduced_glm(vocabulary: int) -> Any:
@@ -39,6 +40,12 @@ def _from_config(model_type: str, **sizes: Any) -> Any:
 def reduced_gpt_oss(vocabulary: int) -> Any:
     """GPT-OSS's own widths, window and four experts a token, in four layers of 8 experts."""
     return _from_config("gpt_oss", vocab_size=vocabulary, num_hidden_layers=4, num_local_experts=8)
+
+
+def reduced_qwen4(vocabulary: int) -> Any:
+    """Qwen4's own widths and indexer, in one layer of each type."""
+    kinds = ["linear_attention", "indexed_attention"]
+    return _from_config("qwen4_text", vocab_size=vocabulary, num_hidden_layers=2, layer_types=kinds)
 
 
 def reduced_llama(vocabulary: int) -> Any:
@@ -185,6 +192,45 @@ def trials(tokens: int, recipe: Recipe, stock: tuple[str, ...] = (), indexer_los
         yield _step_trial("with the indexer loss", built, {OURS: with_loss}, ids)
 
 
+def _last_attention(model: Any, ids: Tensor) -> Callable[[], Tensor]:
+    """The last layer's attention module, forward and backward, on what a call of the model gives it."""
+    attention, calls = model.model.layers[-1].self_attn, []
+    hook = attention.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    with hook, torch.no_grad():
+        model.model(ids)
+    (((hidden, *args), kwargs),) = calls
+    trained = [hidden.requires_grad_(), *attention.parameters()]
+
+    def run() -> Tensor:
+        out = attention(hidden, *args, **kwargs)[0]
+        torch.autograd.grad(out, trained, out.detach(), allow_unused=True)
+        return out.detach()
+
+    return run
+
+
+def hybrid_trials(tokens: int, recipe: Recipe, stock: tuple[str, ...] = (), **options: bool) -> Iterator[Trial]:
+    """A step, and the attention layer's own part of it, for a model whose other layers may set the pace."""
+    yield from trials(tokens, recipe, stock, **options)
+    if not stock:
+        return
+    model, patched, _, _ = _built(recipe)
+    twins, ids = (
+        {OURS: patched} | {f"stock {each}": _sharing_weights(model, each) for each in stock},
+        _ids(model, tokens),
+    )
+    runs = {name: _last_attention(twin, ids) for name, twin in twins.items()}
+    expected = runs[f"stock {stock[0]}"]().float()
+
+    def check(name: str, out: Tensor) -> None:
+        """In a few rows a rounding chooses another key, hence the median."""
+        if not (error := ((out - expected).norm(dim=-1) / expected.norm(dim=-1)).median()) < recipe.tolerance:
+            raise AssertionError(f"{name} is wrong: the layer's output is off by {error:.3g}")
+
+    weights = sum(x.numel() for x in model.model.layers[-1].self_attn.parameters())
+    yield Trial("the attention layer, forward and backward", runs, check, 6 * weights * tokens)
+
+
 def varied_trials(tokens: int, recipe: Recipe) -> Iterator[Trial]:
     """A step as it is, on short documents, in the dense stage, and with each layer compiled."""
     yield from trials(tokens, recipe)
@@ -301,6 +347,11 @@ def _deepseek_v4(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]
     return 1024 * thousands, partial(trials, recipe=recipe, stock=stock, indexer_loss=thousands == 128)
 
 
+def _qwen4(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]:
+    recipe, stock = Recipe(reduced_qwen4, QWEN4_VOCABULARY, fused_loss=True), ("sdpa",) if thousands <= 20 else ()
+    return 1024 * thousands, partial(hybrid_trials, recipe=recipe, stock=stock, indexer_loss=thousands == 128)
+
+
 CASES = {
     "gpt-oss-8K": (8192, partial(trials, recipe=Recipe(reduced_gpt_oss), stock=("flex_attention", "eager"))),
     "llama-16K": (16_384, partial(trials, recipe=LLAMA, stock=("sdpa",))),
@@ -309,6 +360,7 @@ CASES = {
     "glm-16K-bytes": (16_384, partial(varied_trials, recipe=Recipe(reduced_glm))),
     "glm-128K-bytes": (131_072, partial(trials, recipe=Recipe(reduced_glm))),
     **{f"deepseek-v4-{thousands}K": _deepseek_v4(thousands) for thousands in (4, 6, 8, 10, 32, 128)},
+    **{f"qwen4-{thousands}K": _qwen4(thousands) for thousands in (8, 16, 20, 32, 128)},
     "llama-generate": (4096, partial(generation_trials, recipe=LLAMA)),
     "glm-generate": (4096, partial(generation_trials, recipe=Recipe(reduced_glm, tolerance=0.1))),
 }
