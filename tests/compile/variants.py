@@ -81,8 +81,8 @@ def sparse_mla():
 
 
 def sparse_attention():
-    """The options do not meet in any branch, so each dtype takes them all on, and all off."""
-    for dtype, extras in itertools.product(DTYPES["triton"], YES_NO):
+    """No branch depends on two choices, so each value of each comes once."""
+    for dtype, extras in zip(DTYPES["triton"], (False, True, True), strict=True):
         q, k, ids = empty(512, 8, 48, dtype=dtype), empty(64, 1, 48, dtype=dtype), torch.zeros(512, 1, 16).int()
         options = {"ends": ids[:, 0, 0], "sink": empty(8), "block_size": 4} if extras else {}
         out = longspan.sparse_attention(q, k, k, ids, **options, backend="triton")

@@ -53,8 +53,8 @@ PORTABLE = {
 TUNED = {
     "sm_90": {
         (2, 256): Config(
-            forward=(Tiles(16, 32, 0, 4, 3), Tiles(64, 32, 0, 4, 2)),
-            backward=(Tiles(16, 32, 0, 4, 3), Tiles(64, 32, 0, 8, 2)),
+            forward=(Tiles(16, 32, 0, 4, 3), Tiles(64, 32, 0, 4, 3)),
+            backward=(Tiles(16, 32, 0, 4, 3), Tiles(32, 32, 0, 4, 3)),  # ptxas 13 serialises the products of 64 heads
             by_key=SumTiles(16, 64, 128, 4, 3),
             by_query=SumTiles(32, 16, 128, 4, 1),
         ),

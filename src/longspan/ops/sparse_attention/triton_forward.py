@@ -66,7 +66,8 @@ def _forward_kernel(
     output = tl.zeros((HEADS, VALUE_WIDTH), tl.float32)
     running_max = tl.full((HEADS,), -INFINITY, tl.float32)
     running_sum = tl.zeros((HEADS,), tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, end), KEYS):
+    for step in range(0, tl.minimum(share, end - split * share), KEYS):  # from 0, or Triton 3.9 does not pipeline it
+        start = split * share + step
         keys, present = keys_at(listed, start, KEYS, BLOCK)
         if FEATURES == 0:
             scores = fast_dot(queries, gather_rows(key_rows, keys, present, 0, DIM, WIDTH).T)
