@@ -62,6 +62,8 @@ def draw(seed):
         fused_loss=pick([False, True]),
         blocks=pick([False, False, True]),
     )
+    if case.adapter == "prompt" and "ple_layer_ids" in FAMILIES[case.family].tiny:  # n-grams need every token's id
+        case.adapter = None
     if case.adapter in PROMPTS:  # PEFT has its own positions and cache then, and knows no documents
         case.packing, case.cache = None, case.cache and "own"
     if case.adapter == "activated lora":  # it looks for its tokens in each call's whole rows
@@ -117,7 +119,11 @@ def model_of(case):
     """Under autocast every key and expert is chosen, since a rounding that flips a choice would swamp the rest."""
     model = stock_model(case.family)
     if case.autocast:
-        everything = {"index_topk": 64, "num_experts_per_tok": getattr(model.config, "num_local_experts", 4)}
+        everything = {
+            "index_topk": 64,
+            "indexer_budget": 63,
+            "num_experts_per_tok": getattr(model.config, "num_local_experts", 4),
+        }
         if hasattr(model.config, "hc_mult"):  # with two clamped MLPs a layer, crossing the limit would too
             everything["swiglu_limit"] = 100.0
         model = stock_model(case.family, **{k: x for k, x in everything.items() if hasattr(model.config, k)})

@@ -14,8 +14,9 @@ from longspan.integrations.transformers.families import FAMILIES, installed_rele
 from longspan.integrations.transformers.releases import tiny_config
 
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
+NO_MLA = ("deepseek_v4", "qwen4")  # these have tests of their own
 
-sparse_families = pytest.mark.parametrize("family", [name for name in SPARSE if name != "deepseek_v4"])  # it has no MLA
+sparse_families = pytest.mark.parametrize("family", [name for name in SPARSE if not name.startswith(NO_MLA)])
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "gpt_oss", "gemma2", "llama"])
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

@@ -190,7 +190,7 @@ def on_a_rank(folder):
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "context"))
     two, three, side = mesh["context"].get_group(), dist.new_group([1, 2, 3]), mesh["data"].get_local_rank()
 
-    run(a_padded_and_packed_step, list(FAMILIES)[side::2], two)
+    run(a_padded_and_packed_step, [name for name, x in FAMILIES.items() if not x.recurrent][side::2], two)
     run(a_routers_loss, ["gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe"][side::2], two)
     run(compiled, [DEEPSEEK][side::2], two)
     for check in (rope_that_follows_the_length, outputs_are_gathered, each_rank_does_its_share, with_lora, refusals):

@@ -32,7 +32,7 @@ def looks_packed(positions):
 
 def refusal(case, batch, targets):
     """The words that a draw must be refused with, if any."""
-    if case.packing and case.stepped:
+    if case.packing and (case.stepped or FAMILIES[case.family].recurrent):
         return "packed documents"
     if case.stepped and batch.positions is not None:  # a few odd positions may, such as 0 0 1
         rows = list(zip(batch.positions, batch.mask.bool(), strict=True))
@@ -96,10 +96,11 @@ def drawn_calls(case, batch, config):
 
 
 def results(model, case, batch, calls, autocast=False, fused_loss=False):
-    """The logits of real tokens, the loss and its gradients. A static cache is written in place, so it has none."""
+    """The logits of real tokens, the loss and its gradients. A cache that is written in place has none."""
+    in_place = case.cache == "static" or (case.stepped and FAMILIES[case.family].recurrent)
     model.train(not case.stepped and case.adapter != "lora by row").zero_grad()
     logits, loss = torch.zeros(*batch.ids.shape, model.config.vocab_size), 0
-    with torch.set_grad_enabled(case.cache != "static"), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+    with torch.set_grad_enabled(not in_place), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         for place, arguments in calls:
             for_logits = arguments | {"labels": None}
             if fused_loss and "cache" in arguments:

@@ -138,6 +138,7 @@ def test_packed_documents_are_refused_however_they_are_marked():
         {"position_ids": positions},
         {"position_ids": positions.expand(4, 1, 8)},
         {"position_ids": image},
+        {"seq_idx": torch.tensor([[0, 0, 0, 0, 0, 1, 1, 1]])},
         {"cu_seq_lens_q": torch.tensor([0, 5, 8])},
         {"attention_mask": torch.tensor([[1, 1, 1, 2, 2, 2, 2, 0]])},
     ):

@@ -51,6 +51,7 @@ class Family:
     splits_at_jumps_from: tuple[int, ...] = (5, 16)
     llama_norm: bool = True  # whether its RMSNorm is Llama's, which `norms.py` replaces
     pipelines: bool = True  # whether transformers can run it in pipeline stages
+    recurrent: bool = False  # whether some layers read a row's tokens in order: no packing then, and no context group
     final_logits: Callable[[Any, Tensor], Tensor] = _unchanged  # `(config, logits)`: what follows the model's head
 
     @property
@@ -107,7 +108,9 @@ FAMILIES = {
         oldest=(5, 26),
     ),
     **{
-        f"{name}_text": Family(tiny, module=f".{name}", sparse=True, oldest=(5, 27), llama_norm=False, pipelines=False)
+        f"{name}_text": Family(
+            tiny, module=f".{name}", sparse=True, oldest=(5, 27), llama_norm=False, pipelines=False, recurrent=True
+        )
         for name, tiny in (("qwen4", _QWEN4), ("qwen4_moe", _QWEN4_EXPERTS), ("qwen4_exp", _QWEN4_EXPERTS))
     },
     "deepseek_v4": Family(

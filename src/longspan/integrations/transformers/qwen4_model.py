@@ -16,6 +16,7 @@ from longspan.integrations.transformers.qwen4_layer import block_length_for
 from longspan.integrations.transformers.surgery import replace_classes, run_first
 
 NO_PACKING = "packed documents are not supported in Qwen4, whose linear attention would mix them; pad rows instead"
+_DOCUMENT_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 def patch_text_model(model: Any, options: Options, *classes: type[nn.Module]) -> None:
@@ -37,6 +38,11 @@ def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     tokens, mask, cache = inputs.tokens_of(given), given.get("attention_mask"), inputs.cache_of(given)
     batch, length = tokens.shape[:2]
     _check_whole_rows(given)
+    if cache is not None and not any(hasattr(layer, "update_compressed_states") for layer in cache.layers):
+        raise ValueError(
+            "the cache has no layers for index keys, so prefix tuning cannot work; "
+            "make it with DynamicCache(config=model.config)"
+        )
     if isinstance(mask, Tensor | None):
         counts = masking_utils.create_compression_mask(config, tokens, None if mask is None else mask.bool(), cache)
     else:  # `generate` has already turned the mask into running counts
@@ -57,10 +63,13 @@ def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
         base, given.get("indexer_losses"), layout.starts, layout.ends, given.get("num_items_in_batch")
     )
     masks = {LAYER_TYPE: layout, "linear_attention": None if mask is None else layout.ends > layout.starts}
-    return (), given | {"attention_mask": masks, "indexer_losses": losses}
+    unmarked = {name: x for name, x in given.items() if name not in _DOCUMENT_MARKS}  # they would be wrong for a block
+    return (), unmarked | {"attention_mask": masks, "indexer_losses": losses}
 
 
 def _check_whole_rows(given: dict[str, Any]) -> None:
+    if (numbers := given.get("seq_idx")) is not None:
+        check_none(numbers.diff() != 0, NO_PACKING)
     positions = given.get("position_ids")
     if positions is not None and positions.dim() == 3:
         positions = _text_positions(positions)
