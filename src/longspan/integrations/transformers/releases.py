@@ -62,9 +62,9 @@ def _compare_with_stock(model_type: str) -> None:
             tiny_config(model_type), attn_implementation="eager", dtype=torch.float32
         )
         # Inside `from_pretrained`, new weights are left uninitialised.
-        stock.load_state_dict(
-            {name: 0.3 * torch.randn(x.shape, dtype=x.dtype) for name, x in stock.state_dict().items()}, assign=True
-        )
+        weights = {name: x for name, x in stock.state_dict().items() if x.is_floating_point()}
+        weights = {name: 0.3 * torch.randn(x.shape, dtype=x.dtype) for name, x in weights.items()}
+        stock.load_state_dict(weights, strict=False, assign=True)
         ids = torch.randperm(stock.config.vocab_size)[:48].view(2, 24)
     patched = copy.deepcopy(stock)
     patch_model(patched, Options(fused_loss=True))
