@@ -81,8 +81,10 @@ _QWEN4 = {
     "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
     "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
 }  # fmt: skip
-_NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "eos_token_id": 0}
-_QWEN4_EXPERTS = _QWEN4 | _EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 16}
+_QWEN4_EXPERTS = _QWEN4 | _EXPERTS | {
+    "shared_expert_intermediate_size": 16, "eos_token_id": 0,
+    "ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 1,
+}  # fmt: skip
 _FINAL_CAP = {"final_logit_softcapping": 2.0}
 _DEEPSEEK_V4 = _WINDOW | {
     "num_hidden_layers": 3, "num_key_value_heads": 1, "q_lora_rank": 16, "partial_rotary_factor": 0.5,
