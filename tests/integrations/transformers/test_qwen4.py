@@ -1,6 +1,5 @@
 """What is special to Qwen4: pools, linear attention between the sparse layers, and blocks that carry a state."""
 
-import copy
 import sys
 
 import pytest
@@ -142,6 +141,6 @@ def test_packed_documents_are_refused_however_they_are_marked():
         {"cu_seq_lens_q": torch.tensor([0, 5, 8])},
         {"attention_mask": torch.tensor([[1, 1, 1, 2, 2, 2, 2, 0]])},
     ):
-        with pytest.raises(ValueError, match="packed documents are not supported .* linear attention"):
+        with pytest.raises(ValueError, match=r"packed documents are not supported .* linear attention"):
             model(ids, **marks)
     assert model(ids[:, :6], position_ids=image[..., :6]).logits.isfinite().all()
