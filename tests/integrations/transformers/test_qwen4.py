@@ -1,12 +1,16 @@
 """What is special to Qwen4: pools, linear attention between the sparse layers, and blocks that carry a state."""
 
+import copy
 import sys
 
 import pytest
 import torch
+import transformers
 
 import longspan
 from longspan.integrations.transformers import dsa_attention, qwen4_layer, qwen4_runs
+from longspan.integrations.transformers.families import decoder_of
+from tests.integrations.transformers.images import labelled, with_images
 from tests.integrations.transformers.models import (
     TOKENS,
     LargestTensor,
@@ -16,10 +20,13 @@ from tests.integrations.transformers.models import (
     padding_mask,
     pair,
     random_ids,
+    stock_model,
     with_gradients,
 )
+from tests.integrations.transformers.packing import results
+from tests.integrations.transformers.test_generation import generate
 
-DENSE, EXPERTS = "qwen4_text", "qwen4_moe_text"
+DENSE, EXPERTS = "qwen4", "qwen4_moe"
 POOL, WEIGHT = 3, 0.3
 # The second sparse layer reads what linear attention made of the first one's padding.
 DEEP = {
@@ -39,7 +46,7 @@ def in_blocks(model, monkeypatch):
 @devices
 @pytest.mark.parametrize(
     ("family", "side", "blocks"),
-    [(DENSE, "inside", False), (DENSE, None, True), (EXPERTS, "left", True), ("qwen4_exp_text", "right", False)],
+    [(DENSE, "inside", False), (DENSE, None, True), (EXPERTS, "left", True), ("qwen4_exp", "right", False)],
 )
 def test_logits_and_gradients(family, side, blocks, device, monkeypatch):
     (stock, patched), ids, calls = pair(family, device, **DEEP), random_ids(device), []
@@ -47,15 +54,22 @@ def test_logits_and_gradients(family, side, blocks, device, monkeypatch):
     real = slice(None) if mask is None else mask.bool()
     if blocks:
         in_blocks(patched, monkeypatch)
-    patched.model.layers[1].linear_attn.out_proj.register_forward_hook(lambda *call: calls.append(call[2].shape[1]))
-    assert_same(*(with_gradients(model, model(ids, mask, use_cache=False).logits[real]) for model in (patched, stock)))
+    decoder_of(patched).layers[1].linear_attn.out_proj.register_forward_hook(
+        lambda *call: calls.append(call[2].shape[1])
+    )
+    assert_same(
+        *(
+            with_gradients(model, model(ids, attention_mask=mask, use_cache=False).logits[real])
+            for model in (patched, stock)
+        )
+    )
     assert set(calls) == {4 if blocks else TOKENS}
 
 
 def divergence_of_stock(stock, batch, monkeypatch):
     """The stock model's loss, and its indexers' KL divergence from its attention weights, summed over each pool."""
     modeling, scores, chosen = sys.modules[type(stock).__module__], [], []
-    select, indexer = modeling.select_topk_indices, type(stock.model.layers[0].self_attn.indexer)
+    select, indexer = modeling.select_topk_indices, type(decoder_of(stock).layers[0].self_attn.indexer)
     stock_forward = indexer.forward
 
     def record(these, budget):
@@ -90,7 +104,7 @@ def test_the_indexer_loss_and_every_gradient(family, stage, blocks, device, monk
     stock, patched = pair(family, device, **DEEP)
     longspan.patch(patched, indexer_loss_weight=WEIGHT, indexer_stage=stage, fused_loss=blocks)
     if stage == "dense":
-        for layer in stock.model.layers[::2]:
+        for layer in decoder_of(stock).layers[::2]:
             layer.self_attn.indexer.token_budget = TOKENS
     if blocks:
         in_blocks(patched, monkeypatch)
@@ -144,3 +158,30 @@ def test_packed_documents_are_refused_however_they_are_marked():
         with pytest.raises(ValueError, match=r"packed documents are not supported .* linear attention"):
             model(ids, **marks)
     assert model(ids[:, :6], position_ids=image[..., :6]).logits.isfinite().all()
+
+
+def test_a_step_with_a_routers_loss_and_generate_on_images():
+    (stock, model), batch = (
+        pair(EXPERTS, output_router_logits=True, router_aux_loss_coef=0.5),
+        with_images(EXPERTS, [0, 3]),
+    )
+    batch |= {"mm_token_type_ids": (batch["input_ids"] == 63).int(), "pixel_values": batch["pixel_values"].repeat(1, 2)}
+    longspan.patch(model, fused_loss=True)
+    assert_same(results(model, labelled(batch)), results(stock, labelled(batch)))
+    assert not any("longspan" in type(module).__module__ for module in model.model.visual.modules())
+    ids = batch.pop("input_ids")
+    assert_same(*(generate(each, ids, **batch, max_new_tokens=3) for each in (model, stock)))
+
+
+def test_the_text_model_with_its_own_head():
+    stock = transformers.AutoModelForCausalLM.from_config(stock_model(DENSE).config.text_config)
+    model, ids = longspan.patch(copy.deepcopy(stock), indexer_loss_weight=WEIGHT, fused_loss=True), random_ids("cpu")
+    output = model(ids, labels=ids)
+    assert output["aux_loss"] > 0
+    torch.testing.assert_close(output.loss - WEIGHT * output.aux_loss, stock(ids, labels=ids).loss)
+
+
+def test_the_indexer_loss_does_not_silently_replace_a_routers():
+    model = longspan.patch(stock_model(EXPERTS, output_router_logits=True), indexer_loss_weight=WEIGHT)
+    with pytest.raises(ValueError, match="aux_loss cannot hold both"):
+        model(random_ids("cpu"))

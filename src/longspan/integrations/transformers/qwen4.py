@@ -1,4 +1,4 @@
-"""Qwen4: sparse attention on pools of tokens, between layers of linear attention."""
+"""Qwen4: `sparse_attention` on pools of tokens, between layers of linear attention."""
 
 from torch import nn
 from transformers.models.qwen4 import modeling_qwen4 as stock

@@ -10,7 +10,7 @@ from longspan.integrations.transformers import dsa_loss, inputs
 from longspan.integrations.transformers.documents import check_none, document_offsets
 from longspan.integrations.transformers.dsa import LAYER_TYPE
 from longspan.integrations.transformers.dsa_layout import layout_from_counts
-from longspan.integrations.transformers.families import Options
+from longspan.integrations.transformers.families import Options, decoder_of
 from longspan.integrations.transformers.qwen4_attention import RunAttention
 from longspan.integrations.transformers.qwen4_layer import block_length_for
 from longspan.integrations.transformers.surgery import replace_classes, run_first
@@ -27,7 +27,7 @@ def patch_text_model(model: Any, options: Options, *classes: type[nn.Module]) ->
     for module in model.modules():
         if isinstance(module, RunAttention):
             module.query_chunk_size = options.query_chunk_size
-    run_first(base := model.base_model, _replace_mask)
+    run_first(base := decoder_of(model), _replace_mask)
     base.indexer_loss_weight, base.indexer_stage = options.indexer_loss_weight, options.indexer_stage
     base.trainer_step = None
 
@@ -70,21 +70,5 @@ def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
 def _check_whole_rows(given: dict[str, Any]) -> None:
     if (numbers := given.get("seq_idx")) is not None:
         check_none(numbers.diff() != 0, NO_PACKING)
-    positions = given.get("position_ids")
-    if positions is not None and positions.dim() == 3:
-        positions = _text_positions(positions)
-    if (documents := document_offsets(given | {"position_ids": positions}, split_at_jumps=False)) is not None:
+    if (documents := document_offsets(given, split_at_jumps=False)) is not None:
         check_none(documents % inputs.tokens_of(given).shape[1] != 0, NO_PACKING)
-
-
-def _text_positions(positions: Tensor) -> Tensor:
-    """One axis that begins again where a document does, from `[axes, batch, length]`.
-
-    With four axes, that is the first. Three are time, height and width, which fall inside an image too, but never
-    all to their lowest.
-    """
-    if positions.shape[0] != 3:
-        return positions[0]
-    highest = positions.amax(0)
-    slots = torch.arange(1, positions.shape[2] + 1, device=positions.device)
-    return slots.where(highest != highest.amin(1, keepdim=True), 0)
