@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
+from transformers import modeling_outputs
 
 from longspan.integrations.transformers import fused_loss, plans
 from longspan.integrations.transformers.dsa_loss import Losses
@@ -16,6 +16,10 @@ from longspan.integrations.transformers.inputs import next_tokens
 from longspan.integrations.transformers.surgery import forward_name, run_first
 
 LABELS = 5  # the earliest place of `labels` among the positional arguments of `forward`
+_WITH_AUX_LOSS = {  # for each kind of output that has no `aux_loss`, one that does
+    "CausalLMOutputWithPast": "MoeCausalLMOutputWithPast",
+    "MultimodalCausalLMOutputWithPast": "MultimodalMoeCausalLMOutputWithPast",
+}
 
 
 def set_loss_options(model: Any, options: Options) -> None:
@@ -78,8 +82,12 @@ def _forward_with_losses(model: Any, forward: Callable[..., Any], *args: Any, **
 def _with_indexer_loss(model: Any, output: Any, loss: Any, as_item: bool) -> Any:
     if output.loss is not None:
         output = dataclasses.replace(output, loss=output.loss + model.indexer_loss_weight * loss)
-    if type(output) is CausalLMOutputWithPast:  # which has no `aux_loss`
-        output = MoeCausalLMOutputWithPast(**output)
+    elif getattr(output, "aux_loss", None) is not None:
+        raise ValueError(
+            "aux_loss cannot hold both the routers' loss and the indexer loss; pass labels, which add both"
+        )
+    if (wider := _WITH_AUX_LOSS.get(type(output).__name__)) is not None:
+        output = getattr(modeling_outputs, wider)(**output)
     if as_item and model.training and hasattr(output, "aux_loss"):
         return dataclasses.replace(output, aux_loss=loss)
     # Set an attribute only. As one of the output's items, it would come before the logits, where Trainer would

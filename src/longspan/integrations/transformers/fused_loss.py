@@ -75,7 +75,8 @@ def forward_without_logits(
     else:
         loss = total / torch.as_tensor(items, device=total.device)
     if getattr(output, "aux_loss", None) is not None:
-        loss = loss + model.router_aux_loss_coef * torch.as_tensor(output.aux_loss, device=loss.device)
+        owner = model if hasattr(model, "router_aux_loss_coef") else decoder.config
+        loss = loss + owner.router_aux_loss_coef * torch.as_tensor(output.aux_loss, device=loss.device)
     return dataclasses.replace(output, loss=loss, logits=None)
 
 
