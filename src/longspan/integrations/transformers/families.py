@@ -113,6 +113,12 @@ _DEEPSEEK_V4 = _WINDOW | {
     "mlp_layer_types": ["moe"] * 3, "n_routed_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5,
     "hc_mult": 2, "hc_sinkhorn_iters": 2, "rope_parameters": _YARN,
 }  # fmt: skip
+_GLM5_NEXT = _SPARSE | {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention", "indexed_attention", "indexed_attention"],
+    "indexer_types": ["full", "full", "shared"], "mlp_layer_types": ["dense", "sparse", "dense"],
+    "qk_rope_head_dim": 0, "index_topk": 8, "index_kpool": 4, "linear_head_dim": 8, "linear_num_heads": 2,
+    "hc_mult": 2, "hc_sinkhorn_iters": 2, "swiglu_limit": 1.5,
+}  # fmt: skip
 
 FAMILIES = {
     "glm_moe_dsa": Family(
@@ -178,6 +184,18 @@ FAMILIES = {
         )
         for name, tiny in (("qwen4", _QWEN4), ("qwen4_moe", _QWEN4_EXPERTS), ("qwen4_exp", _QWEN4_EXPERTS))
     },
+    "glm5_next": Family(
+        _GLM5_NEXT,
+        module=".glm5_next",
+        sparse=True,
+        pipelines=False,
+        recurrent=True,
+        oldest=(5, 27),
+        towers={
+            "vision_config": _VISION | {"out_hidden_size": 32, "projection_intermediate_size": 16},
+            "image_token_id": 63,
+        },
+    ),
     "gpt_oss": Family(
         _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5, "rope_parameters": _YARN},
         module=".gpt_oss",
