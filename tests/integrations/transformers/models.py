@@ -47,6 +47,8 @@ def stock_model(family, device="cpu", head=None, **changes):
     for name, parameter in model.named_parameters():
         if STARTS_NEUTRAL.search(name):
             parameter.data += 0.5 * torch.randn_like(parameter)
+        elif name.endswith("linear_attn.A_log"):  # or Qwen4's state would forget each token at the next
+            parameter.data.uniform_(-4, -1)
     return model.to(device)
 
 

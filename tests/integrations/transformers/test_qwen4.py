@@ -161,13 +161,10 @@ def test_packed_documents_are_refused_however_they_are_marked():
 
 
 def test_a_step_with_a_routers_loss_and_generate_on_images():
-    (stock, model), batch = (
-        pair(EXPERTS, output_router_logits=True, router_aux_loss_coef=0.5),
-        with_images(EXPERTS, [0, 3]),
-    )
+    (stock, model), batch = pair(EXPERTS, router_aux_loss_coef=0.5), with_images(EXPERTS, [0, 3])
     batch |= {"mm_token_type_ids": (batch["input_ids"] == 63).int(), "pixel_values": batch["pixel_values"].repeat(1, 2)}
     longspan.patch(model, fused_loss=True)
-    assert_same(results(model, labelled(batch)), results(stock, labelled(batch)))
+    assert_same(*(results(each, labelled(batch), output_router_logits=True) for each in (model, stock)))
     assert not any("longspan" in type(module).__module__ for module in model.model.visual.modules())
     ids = batch.pop("input_ids")
     assert_same(*(generate(each, ids, **batch, max_new_tokens=3) for each in (model, stock)))

@@ -99,7 +99,7 @@ _GRANITE_SWA = _FULL_THEN_WINDOW | {"attention_multiplier": 0.4, "logits_scaling
 _HY_V4 = _SPARSE | {"indexer_types": ["full", "shared"], "hc_mult": 2, "swiglu_limit": 1.5}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION = _TOWER | {"patch_size": 2}
-_QWEN4_TOWER = {"vision_config": _VISION | {"out_hidden_size": 32, "num_position_embeddings": 16}, "image_token_id": 63}
+_QWEN4_VISION = _VISION | {"hidden_size": 24, "out_hidden_size": 32, "num_position_embeddings": 16}
 _DOTS3_WINDOW = {
     "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 8, "swa_kv_lora_rank": 24,
     "swa_head_dim": 24, "swa_qk_nope_head_dim": 16, "swa_v_head_dim": 8, "sliding_window": 6,
@@ -180,7 +180,7 @@ FAMILIES = {
             recurrent=True,
             llama_norm=False,
             oldest=(5, 27),
-            towers=_QWEN4_TOWER,
+            towers={"vision_config": _QWEN4_VISION, "image_token_id": 63},
         )
         for name, tiny in (("qwen4", _QWEN4), ("qwen4_moe", _QWEN4_EXPERTS), ("qwen4_exp", _QWEN4_EXPERTS))
     },
