@@ -78,6 +78,15 @@ def sparse_mla():
         out.backward(out.detach())
 
 
+def sparse_attention():
+    """No branch depends on two choices, so each value of each comes once."""
+    for dtype, extras in zip(DTYPES["triton"], (False, True, True), strict=True):
+        q, k, ids = empty(512, 8, 48, dtype=dtype), empty(64, 1, 48, dtype=dtype), torch.zeros(512, 1, 16).int()
+        options = {"ends": ids[:, 0, 0], "sink": empty(8), "block_size": 4} if extras else {}
+        out = longspan.sparse_attention(q, k, k, ids, **options, backend="triton")
+        out.backward(out.detach())
+
+
 def select():
     for backend, dtype, queries, keys, extras in itertools.product(
         DTYPES, (torch.bfloat16, torch.float8_e4m3fn, torch.float32), (1, 128), (1024, 2**15, 2**18), YES_NO
@@ -145,7 +154,7 @@ def branches(function):
 if __name__ == "__main__":
     pretend("sm_90")
     traced = stop_after_the_front_end()
-    for calls in (attention, sparse_mla, select, indexer_loss, elementwise, offsets):
+    for calls in (attention, sparse_mla, sparse_attention, select, indexer_loss, elementwise, offsets):
         calls()
     for function in jit_functions():
         for node in branches(function):

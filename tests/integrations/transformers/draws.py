@@ -62,6 +62,8 @@ def draw(seed):
         fused_loss=pick([False, True]),
         blocks=pick([False, False, True]),
     )
+    if case.adapter == "prompt" and "ple_layer_ids" in FAMILIES[case.family].tiny:  # n-grams need every token's id
+        case.adapter = None
     if case.adapter in PROMPTS:  # PEFT has its own positions and cache then, and knows no documents
         case.packing, case.cache = None, case.cache and "own"
     if case.adapter == "activated lora":  # it looks for its tokens in each call's whole rows
@@ -126,6 +128,7 @@ def model_of(case):
         config = model.config.get_text_config()
         everything = {
             "index_topk": 64,
+            "indexer_budget": 63,
             "swiglu_limit": 1e3,
             "num_experts_per_tok": getattr(config, "num_local_experts", 4),
         }
