@@ -13,6 +13,7 @@ from benchmarks.trial import BASELINES, OURS
 # None keeps the case's own count: torch.compile builds for one shape.
 REHEARSED = {
     ("models", "glm-128K"): 4096,
+    ("models", "qwen4-128K"): 4096,
     ("models", "gpt-oss-8K"): None,
     ("models", "llama-16K"): 2048,
     ("sparse_mla", "16K"): 8192,
@@ -27,6 +28,8 @@ REHEARSED = {
     **{("attention", case): None for case in ("8x128-float32", "32over1x128-causal", "16x128-packed-32")},
     ("select_topk", "128K"): 65_536,
     ("sparse_mla", "last-4096-of-128K"): None,
+    ("sparse_attention", "16K"): 4096,
+    ("sparse_attention", "last-4096-of-128K-single-keys"): 4096,
     ("indexer_loss", "sparse-16K"): 4096,
     ("indexer_loss", "dense-16K"): 4096,
     ("parallel", "sparse-1M-64-ranks"): 262_144,

@@ -12,6 +12,7 @@ import longspan
 from longspan.ops.attention import configs as attention_configs
 from longspan.ops.indexer_loss import configs as loss_configs
 from longspan.ops.select import configs as select_configs
+from longspan.ops.sparse_attention import configs as sparse_attention_configs
 from longspan.ops.sparse_mla import configs as sparse_mla_configs
 from tests.compile.offline import pretend, resources
 from tests.compile.variants import attend, empty
@@ -93,6 +94,18 @@ def sparse_mla(architecture):
         yield dtype, value_dim
 
 
+def sparse_attention(architecture):
+    """Its float32 tiles take less shared memory than the 16-bit ones, and count as a lighter path."""
+    tables, ids = (sparse_attention_configs.PORTABLE, sparse_attention_configs.TUNED), torch.zeros(512, 1, 64).int()
+    for dtype, dim in table_entries(architecture, *tables)[: None if architecture in EVERY_PATH else 1]:
+        k = empty(256, 1, dim, dtype=dtype)
+        for tiles in sparse_attention_configs.config_for(architecture, dtype.itemsize, dim).forward:
+            q = empty(512, tiles.heads, dim, dtype=dtype)  # 16 heads are summed by key, and more by query
+            out = longspan.sparse_attention(q, k, k, ids, block_size=4, backend="triton")
+            out.backward(out.detach())
+        yield dtype, dim
+
+
 def swiglu(architecture):
     for interleaved in (False, True):
         x = empty(4, 2 * 10_920, dtype=torch.bfloat16)
@@ -110,7 +123,7 @@ def quantize(architecture):
 def hopper(architecture):
     """Each choice that shapes these kernels, at least once. variants.py traces all their combinations."""
     for dim, dtype, layout, options in (
-        (64, torch.bfloat16, "packed", {"sink": True}),
+        (64, torch.bfloat16, "packed", {"sink": True, "queries": 2048, "keys": 2048}),
         (128, torch.bfloat16, "packed", {"sink": True, "key_heads": 4, "deterministic": True}),
         (128, torch.bfloat16, "plan", {"softcap": 30.0}),
         (128, torch.float16, "padded with spans", {"softcap": 30.0}),
@@ -122,14 +135,15 @@ def hopper(architecture):
     ids = torch.zeros(128, 1, 2048, dtype=torch.int32)
     for queries, dim, dtype, sink in ((128, 576, torch.bfloat16, None), (16, 512, torch.float16, empty(64))):
         q = empty(queries, 64, dim, dtype=dtype)
-        out = longspan.sparse_mla(q, q[:, :1], ids[:queries], scale=0.1, value_dim=512, sink=sink, backend="hopper")
+        options = {"sink": sink, "deterministic": sink is not None, "backend": "hopper"}
+        out = longspan.sparse_mla(q, q[:, :1], ids[:queries], scale=0.1, value_dim=512, **options)
         out.backward(out.detach())
-    q, k = empty(128, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
-    longspan.select_topk(q, k, empty(128, 32), ids[0, 0, :128], ids[0, 0, :128], 2048, backend="hopper")
+    q, k = empty(300, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
+    longspan.select_topk(q, k, empty(300, 32), ids[0, 0, :300], ids[0, 0, :300], 2048, backend="hopper")
     yield "every operator"
 
 
-PORTABLE = (attention, decoding, select, sparse_mla, indexer_loss, swiglu, quantize)
+PORTABLE = (attention, decoding, select, sparse_mla, sparse_attention, indexer_loss, swiglu, quantize)
 OPERATORS = {call.__name__: call for call in (*PORTABLE, hopper)}
 
 if __name__ == "__main__":

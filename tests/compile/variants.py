@@ -39,7 +39,9 @@ def attend(backend, dtype, dim, layout, sink=False, queries=256, keys=256, key_h
         k, options["key_spans"] = k[None], torch.tensor([[0, keys]]) if layout.endswith("spans") else None
     if layout == "plan":
         ranges = torch.tensor([[0, 200]])
-        out = longspan.range_attention(q, k, k[..., :value_dim], longspan.plan_ranges(ranges, ranges, queries, keys), **options)
+        out = longspan.range_attention(
+            q, k, k[..., :value_dim], longspan.plan_ranges(ranges, ranges, queries, keys), **options
+        )
     else:
         out = longspan.attention(q, k, k[..., :value_dim], **options)
     if queries == keys:
@@ -53,6 +55,7 @@ def attention():
     for dim, key_heads, deterministic in itertools.product((40, 72, (136, 104), 256), (1, 4), YES_NO):
         dtype, softcap = HALVES[deterministic], 30.0 if key_heads == 1 else None
         attend("hopper", dtype, dim, "packed", key_heads=key_heads, softcap=softcap, deterministic=deterministic)
+    attend("hopper", torch.bfloat16, 64, "packed", queries=2048, keys=4096)
     for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(256, 4096)):
         for queries in (1, 64):
             attend("triton", torch.bfloat16, 64, queries=queries, **each)
@@ -64,10 +67,7 @@ def attention():
 
 def sparse_mla():
     for backend, dtypes in DTYPES.items():
-        portable = backend == "triton"
-        for dtype, dim, sink, queries, deterministic in itertools.product(
-            dtypes, (512, 576), YES_NO, (1, 512), YES_NO[: 1 + portable]
-        ):
+        for dtype, dim, sink, queries, deterministic in itertools.product(dtypes, (512, 576), YES_NO, (1, 512), YES_NO):
             q, ids = empty(queries, 64, dim, dtype=dtype), torch.zeros(queries, 1, 512, dtype=torch.int32)
             options = {"sink": empty(64) if sink else None, "deterministic": deterministic, "backend": backend}
             out = longspan.sparse_mla(q, empty(64, 1, dim, dtype=dtype), ids, scale=0.1, value_dim=512, **options)
@@ -75,6 +75,15 @@ def sparse_mla():
         many = torch.empty(2**17, 1, 576, dtype=torch.bfloat16, requires_grad=True)  # more keys than L2 holds
         q, ids = empty(4096, 16, 576, dtype=many.dtype), torch.zeros(4096, 1, 2048, dtype=torch.int32)
         out = longspan.sparse_mla(q, many, ids, scale=0.1, value_dim=512, backend=backend)
+        out.backward(out.detach())
+
+
+def sparse_attention():
+    """No branch depends on two choices, so each value of each comes once."""
+    for dtype, extras in zip(DTYPES["triton"], (False, True, True), strict=True):
+        q, k, ids = empty(512, 8, 48, dtype=dtype), empty(64, 1, 48, dtype=dtype), torch.zeros(512, 1, 16).int()
+        options = {"ends": ids[:, 0, 0], "sink": empty(8), "block_size": 4} if extras else {}
+        out = longspan.sparse_attention(q, k, k, ids, **options, backend="triton")
         out.backward(out.detach())
 
 
@@ -145,7 +154,7 @@ def branches(function):
 if __name__ == "__main__":
     pretend("sm_90")
     traced = stop_after_the_front_end()
-    for calls in (attention, sparse_mla, select, indexer_loss, elementwise, offsets):
+    for calls in (attention, sparse_mla, sparse_attention, select, indexer_loss, elementwise, offsets):
         calls()
     for function in jit_functions():
         for node in branches(function):

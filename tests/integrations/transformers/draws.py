@@ -62,12 +62,16 @@ def draw(seed):
         fused_loss=pick([False, True]),
         blocks=pick([False, False, True]),
     )
+    if case.adapter == "prompt" and "ple_layer_ids" in FAMILIES[case.family].tiny:  # n-grams need every token's id
+        case.adapter = None
     if case.adapter in PROMPTS:  # PEFT has its own positions and cache then, and knows no documents
         case.packing, case.cache = None, case.cache and "own"
     if case.adapter == "activated lora":  # it looks for its tokens in each call's whole rows
         case.packing, case.cache = None, case.cache and "own"
     if case.adapter == "prefix" and case.family in ("deepseek_v3", "glm4_moe_lite", "mimo_v2_flash", "glm5_next"):
         case.adapter = "prompt"  # PEFT's prefix has the wrong shape for their caches, in stock too
+    if case.adapter == "activated lora" and case.family in ("deepseek_v3", "glm4_moe_lite"):
+        case.adapter = "lora"  # it cannot take the four axes that their stock layers give kv_b_proj
     if case.stepped or case.adapter in ("lora by row", "activated lora", "prefix"):  # stock cannot checkpoint these
         case.reentrant = None
     if case.reentrant and case.family == "mistral_large4":  # stock's gradients are then wrong
@@ -124,6 +128,7 @@ def model_of(case):
         config = model.config.get_text_config()
         everything = {
             "index_topk": 64,
+            "indexer_budget": 63,
             "swiglu_limit": 1e3,
             "num_experts_per_tok": getattr(config, "num_local_experts", 4),
         }

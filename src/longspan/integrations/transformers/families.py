@@ -80,6 +80,17 @@ _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_po
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _WINDOW: dict[str, Any] = {"sliding_window": 6}
 _QWEN_WINDOW = _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+_QWEN4 = {
+    "layer_types": ["linear_attention", "indexed_attention"], "hc_count": 2, "hc_lowrank": 8,
+    "indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 6,
+    "indexer_compress_ratio": 3,
+    "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}  # fmt: skip
+_QWEN4_EXPERTS = _QWEN4 | _EXPERTS | {
+    "shared_expert_intermediate_size": 16, "eos_token_id": 0,
+    "ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 1,
+}  # fmt: skip
 _FINAL_CAP = {"final_logit_softcapping": 2.0}
 _MLA = {name: x for name, x in _SPARSE.items() if not name.startswith("index_")} | {"head_dim": 8}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -88,6 +99,7 @@ _GRANITE_SWA = _FULL_THEN_WINDOW | {"attention_multiplier": 0.4, "logits_scaling
 _HY_V4 = _SPARSE | {"indexer_types": ["full", "shared"], "hc_mult": 2, "swiglu_limit": 1.5}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION = _TOWER | {"patch_size": 2}
+_QWEN4_VISION = _VISION | {"hidden_size": 24, "out_hidden_size": 32, "num_position_embeddings": 16}
 _DOTS3_WINDOW = {
     "swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 8, "swa_kv_lora_rank": 24,
     "swa_head_dim": 24, "swa_qk_nope_head_dim": 16, "swa_v_head_dim": 8, "sliding_window": 6,
@@ -159,6 +171,19 @@ FAMILIES = {
     "deepseek_v4": Family(
         _DEEPSEEK_V4, module=".deepseek_v4", sparse=True, pipelines=False, llama_norm=False, oldest=(5, 27)
     ),
+    **{
+        name: Family(
+            tiny,
+            module=f".{name}",
+            sparse=True,
+            pipelines=False,
+            recurrent=True,
+            llama_norm=False,
+            oldest=(5, 27),
+            towers={"vision_config": _QWEN4_VISION, "image_token_id": 63},
+        )
+        for name, tiny in (("qwen4", _QWEN4), ("qwen4_moe", _QWEN4_EXPERTS), ("qwen4_exp", _QWEN4_EXPERTS))
+    },
     "glm5_next": Family(
         _GLM5_NEXT,
         module=".glm5_next",
