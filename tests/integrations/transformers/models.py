@@ -15,6 +15,12 @@ from longspan.integrations.transformers.releases import language_model_class, ti
 VOCABULARY, TOKENS, TOPK, WINDOW = 64, 24, 8, 6
 # These begin at values with which leaving them out would change nothing.
 STARTS_NEUTRAL = re.compile(r"\.sinks$|softmax_scaling|rotary_emb\.alpha|hc[._](scale|base)$|position_bias$|_ape$")
+# Compiling takes seconds a layer. These still have each kind of attention layer.
+FEWEST_LAYERS = {
+    "glm_moe_dsa": {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]},
+    "deepseek_v32": {"num_hidden_layers": 1},
+    "llama": {"num_hidden_layers": 1},
+}
 
 sparse_families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32"])  # see also test_families.py
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v32", "gpt_oss", "gemma2", "llama"])

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import longspan
-from longspan.integrations.transformers import MODEL_TYPES
+from longspan.integrations.transformers import MODEL_TYPES, fused_loss
 from longspan.integrations.transformers.families import installed_release
 from tests.integrations.transformers.models import (
     TOKENS,
@@ -126,8 +126,9 @@ def test_a_second_backward_pass_gives_the_same_gradients():
     assert torch.equal(first, second) and first.any()
 
 
-def test_it_compiles_whole():
+def test_it_compiles_whole(monkeypatch):
     torch.compiler.reset()
+    monkeypatch.setattr(fused_loss, "LEAST_CHUNKS", 2)  # each is traced
     model, batch = fused(stock_model("gemma2", num_hidden_layers=1)), batch_of() | {"use_cache": False}
     assert_same(step(model, torch.compile(model, fullgraph=True, backend="aot_eager"), **batch), step(model, **batch))
 

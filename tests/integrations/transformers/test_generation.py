@@ -7,7 +7,15 @@ import torch
 import transformers
 
 import longspan
-from tests.integrations.transformers.models import assert_same, devices, families, padding_mask, pair, random_ids
+from tests.integrations.transformers.models import (
+    FEWEST_LAYERS,
+    assert_same,
+    devices,
+    families,
+    padding_mask,
+    pair,
+    random_ids,
+)
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -82,7 +90,7 @@ def test_prompt_lookup_rolls_the_cache_back(family):
 @devices
 def test_a_static_cache_decodes_through_one_compiled_graph(family, device):
     torch.compiler.reset()
-    stock, patched = pair(family, device, first_k_dense_replace=3)
+    stock, patched = pair(family, device, first_k_dense_replace=2, **FEWEST_LAYERS[family])
     config = transformers.CompileConfig(fullgraph=True)
     if device == "cpu":
         config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)

@@ -10,6 +10,7 @@ import longspan
 from longspan.integrations.transformers import LLAMA_STYLE, dsa_attention
 from longspan.integrations.transformers.families import installed_release
 from tests.integrations.transformers.models import (
+    FEWEST_LAYERS,
     TOKENS,
     assert_same,
     devices,
@@ -144,7 +145,7 @@ def test_autocast_is_as_close_to_float32_as_stock_autocast(family, device):
 )
 def test_torch_compile_takes_the_whole_model(family, device, batch):
     torch.compiler.reset()
-    _, patched = pair(family, device)
+    _, patched = pair(family, device, **FEWEST_LAYERS.get(family, {}))
     if family == "gpt_oss" and installed_release() < (5, 26):  # its grouped product has no backward that traces
         patched.set_experts_implementation("batched_mm")
     compiled = torch.compile(patched, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")

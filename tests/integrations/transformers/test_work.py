@@ -10,6 +10,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 import longspan
 from longspan.core.memory import peak_bytes
 from longspan.integrations.transformers import dsa_attention
+from longspan.integrations.transformers.families import decoder_of
 from longspan.ops.attention import library
 from tests.integrations.transformers.draws import adapted
 from tests.integrations.transformers.models import (
@@ -45,6 +46,21 @@ def test_checkpointing_chooses_once_and_attends_twice(family, reentrant, block, 
     assert all(layer.gradient_checkpointing for layer in model.model.layers)
 
 
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "axk2", "hy_v4", "mistral_large4"])
+def test_attention_runs_twice_also_when_the_mlp_must_see_whole_rows(family, monkeypatch):
+    """As under expert parallelism, or when router logits are asked for."""
+    monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 20)
+    (stock, model), batch, lengths = pair(family), packed([[13, 11]]), []
+    longspan.patch(model, indexer_loss_weight=WEIGHT).activation_checkpointing_enable()
+    for layer in (layers := decoder_of(model).layers):
+        layer.mlp.register_forward_pre_hook(lambda module, args: lengths.append(args[0].shape[1]))
+    seen = queries_seen(monkeypatch)
+    assert_same(results(model, batch), one_by_one(stock, batch, True))
+    assert sum(seen["sparse_mla"]) == 2 * len(layers) * TOKENS
+    assert sum(seen["select_topk"]) == sum(layer.self_attn.indexer is not None for layer in layers) * TOKENS
+    assert lengths == [TOKENS] * 2 * len(layers)
+
+
 @needs("glm_moe_dsa")
 @pytest.mark.parametrize("block", [40, 1000])
 @pytest.mark.parametrize("way", ["selective", "every other layer", "a hook", "router logits", "hidden states"])
@@ -58,7 +74,7 @@ def test_other_ways_to_checkpoint(way, block, monkeypatch):
         model.model.layers[1].gradient_checkpointing = False
     if way == "a hook":  # such as a sharding's, which every process must reach equally often
         lengths = set()
-        model.model.layers[0].mlp.register_forward_pre_hook(lambda module, args: lengths.add(args[0].shape[1]))
+        model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
     assert_same(results(model, batch), results(stock, batch))
     if way == "a hook":
         assert lengths == {TOKENS}

@@ -9,7 +9,6 @@ from transformers import masking_utils
 from longspan.integrations.transformers import context, dsa_attention, dsa_loss, inputs
 from longspan.integrations.transformers.documents import NO_CACHE, check_none, document_offsets
 from longspan.integrations.transformers.dsa_attention import SparseAttention
-from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
 from longspan.integrations.transformers.dsa_layout import SparseLayout, layout_from_counts
 from longspan.integrations.transformers.dsa_plain import Plain, find_plain
 from longspan.integrations.transformers.families import Options, decoder_of

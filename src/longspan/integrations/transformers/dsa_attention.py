@@ -213,12 +213,15 @@ class SparseAttention(nn.Module):
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: SparseLayout,
         cache: Any = None, prev_topk_indices: Tensor | None = None, token_losses: TokenLosses | None = None,
-        keys: Keys | None = None, kept: Kept | None = None, **kwargs: Any,
+        keys: Keys | None = None, kept: Kept | None = None, attended: Tensor | None = None, **kwargs: Any,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
         """Returns what the stock layer does. If `token_losses` is given, the indexer loss is left in it.
 
-        A decoder layer that runs in blocks passes the `keys` of all its tokens.
+        A decoder layer that runs in blocks passes the `keys` of all its tokens. One that has the output already
+        passes it as `attended`.
         """
+        if attended is not None:
+            return (attended, None, None) if self.returns_ids else (attended, None)
         layout, angles = checked_layout(attention_mask), self.make_angles(position_embeddings)
         with_loss, positions = token_losses is not None, kwargs.get("position_ids")
         check_dropout(self.attention_dropout if self.training else 0)

@@ -6,6 +6,7 @@ recomputing one batch cannot disturb another.
 """
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +24,7 @@ class SparseDecoderLayer(nn.Module):
     """`class Layer(SparseDecoderLayer, stock.Layer)`."""
 
     gradient_checkpointing: bool
+    attends_apart = True  # False in a family that cuts its own blocks, which `_attend_apart` does not know
 
     if TYPE_CHECKING:  # submodules come from the stock class
 
@@ -45,11 +47,11 @@ class SparseDecoderLayer(nn.Module):
         checkpointed = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if not checkpointed or torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
-        if not self._can_run_in_blocks(kwargs):
+        if not (in_blocks := self._blocks_cover(kwargs)):
             return super().__call__(*args, kept=self._new_kept(), **kwargs)
         self.gradient_checkpointing = False
         try:
-            return super().__call__(*args, in_blocks=True, **kwargs)
+            return super().__call__(*args, in_blocks=in_blocks, **kwargs)
         finally:
             self.gradient_checkpointing = True
 
@@ -57,23 +59,27 @@ class SparseDecoderLayer(nn.Module):
         """None if checkpoints are offloaded or otherwise special, since the ids would stay on the GPU."""
         return Kept() if getattr(self._gradient_checkpointing_func, "func", None) is checkpoint else None
 
-    def _can_run_in_blocks(self, kwargs: dict[str, Any]) -> bool:
-        """The submodules are then called once for each block, so nothing may count their calls or their tokens."""
-        return (
-            getattr(kwargs.get("attention_mask"), "block_length", None) is not None
-            and "use_reentrant" in getattr(self._gradient_checkpointing_func, "keywords", ())
-            and kwargs.get("cache") is None
-            and not self._records_routers(kwargs)
-            and not any(is_intercepted(child) for child in self.children())
-            and not has_lora_variant(self, "ALora")
-        )
+    def _blocks_cover(self, kwargs: dict[str, Any]) -> str:
+        """The "layer", its "attention" or nothing. Nothing may count the calls or tokens of a module in a block."""
+        if (
+            getattr(kwargs.get("attention_mask"), "block_length", None) is None
+            or "use_reentrant" not in getattr(self._gradient_checkpointing_func, "keywords", ())
+            or kwargs.get("cache") is not None
+            or any(is_intercepted(child) for child in self.children() if child is not self.mlp)
+            or has_lora_variant(self, "ALora")
+        ):
+            return ""
+        if self._records_routers(kwargs) or is_intercepted(self.mlp):
+            return "attention" if self.attends_apart else ""
+        return "layer"
 
     def _records_routers(self, kwargs: dict[str, Any]) -> bool:
         return kwargs.get("output_router_logits", getattr(self.self_attn.config, "output_router_logits", False))
 
-    def forward(self, *args: Any, with_indexer_loss: bool = False, in_blocks: bool = False, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, with_indexer_loss: bool = False, in_blocks: str = "", **kwargs: Any) -> Any:
         if in_blocks:
-            return self._forward_in_blocks(*args, with_indexer_loss=with_indexer_loss, **kwargs)
+            run = self._forward_in_blocks if in_blocks == "layer" else self._attend_apart
+            return run(*args, with_indexer_loss=with_indexer_loss, **kwargs)
         return self._stock_forward(*args, with_indexer_loss=with_indexer_loss, **kwargs)
 
     def _stock_forward(self, *args: Any, with_indexer_loss: bool, **kwargs: Any) -> Any:
@@ -87,10 +93,32 @@ class SparseDecoderLayer(nn.Module):
         keys = self.self_attn.make_keys(self.attention_input(hidden), angles, layout, with_loss, None, kwargs)
         return keys._replace(latents=[keys.joined(keys.slot_of_id)], slot_of_id=None)
 
-    def _forward_in_blocks(
-        self, hidden: Tensor, *, attention_mask: Any, position_embeddings: Any, with_indexer_loss: bool, **kwargs: Any
-    ) -> Any:
-        """Only the keys join tokens. With those made, each block goes through the whole layer in its own checkpoint."""
+    def _forward_in_blocks(self, hidden: Tensor, **kwargs: Any) -> Any:
+        return self._each_block(self._stock_forward, hidden, **kwargs)
+
+    def _attend_apart(self, hidden: Tensor, *, with_indexer_loss: bool, **kwargs: Any) -> Any:
+        """Attention goes in blocks. Its output is kept, so that recomputing the rest of the layer leaves it out."""
+        attended, *others = self._each_block(
+            self._attention_alone, hidden, with_indexer_loss=with_indexer_loss, **kwargs
+        )
+
+        def rest(hidden: Tensor, attended: Tensor) -> Tensor:
+            results = self._stock_forward(hidden, attended=attended, with_indexer_loss=False, **kwargs)
+            return results[0] if isinstance(results, tuple) else results
+
+        hidden = self._gradient_checkpointing_func(rest, hidden, attended, use_reentrant=False)
+        return (hidden, *others) if others else hidden
+
+    def _attention_alone(self, hidden: Tensor, *, with_indexer_loss: bool, **kwargs: Any) -> tuple[Any, ...]:
+        losses = TokenLosses() if with_indexer_loss else None
+        out, _weights, *ids = self.self_attn(hidden_states=self.attention_input(hidden), token_losses=losses, **kwargs)
+        return out, *ids, *(() if losses is None else (losses.value,))
+
+    def _each_block(
+        self, run: Callable[..., Any], hidden: Tensor, *, attention_mask: Any, position_embeddings: Any,
+        with_indexer_loss: bool, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        """Only the keys join tokens. With those made, each block goes through `run` in its own checkpoint."""
         layout, attention = checked_layout(attention_mask), self.self_attn
         recomputed = functools.partial(self._gradient_checkpointing_func, use_reentrant=False)
         earlier_ids, positions = kwargs.pop("prev_topk_indices", None), kwargs.pop("position_ids")
@@ -105,7 +133,7 @@ class SparseDecoderLayer(nn.Module):
         (cos, sin), kept, results = map(cut, position_embeddings), [self._new_kept() for _ in layout.plain], []
         for number, (part, own) in enumerate(zip(cut(hidden), layout.blocks(), strict=True)):
             block = functools.partial(
-                self._stock_forward, with_indexer_loss=with_indexer_loss, attention_mask=own, keys=keys,
+                run, with_indexer_loss=with_indexer_loss, attention_mask=own, keys=keys,
                 position_embeddings=(cos[number], sin[number]), position_ids=positions[number], kept=kept[number],
                 **kwargs, **({} if shared_ids is None else {"prev_topk_indices": shared_ids[number]}),
             )  # fmt: skip

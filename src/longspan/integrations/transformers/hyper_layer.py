@@ -55,6 +55,8 @@ def _mixed(streams: Tensor, post: Tensor, comb: Tensor, update: Tensor) -> Tenso
 class HyperDecoderLayer(SparseDecoderLayer):
     """`SparseDecoderLayer` for a stock layer whose sublayers read the streams through `attn_hc` and `ffn_hc`."""
 
+    attends_apart = False
+
     def keys_for_blocks(self, hidden: Tensor, with_loss: bool, arguments: dict[str, Any]) -> Any:
         """The attention's keys, from its whole input and the layer's keywords."""
         raise NotImplementedError

@@ -39,6 +39,8 @@ def _may_cut(module: nn.Module) -> bool:
 class RunDecoderLayer(SparseDecoderLayer):
     """`class Layer(RunDecoderLayer, stock.Layer)`."""
 
+    attends_apart = False
+
     def __call__(self, *args: Any, indexer_losses: Losses | None = None, **kwargs: Any) -> Any:
         if self.layer_type == "linear_attention":
             return self._call_sparingly(args, kwargs)
