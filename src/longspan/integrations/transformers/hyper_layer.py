@@ -86,8 +86,9 @@ class HyperDecoderLayer(SparseDecoderLayer):
         streams = _mixed(streams, post, comb, self.feed_forward(self.post_attention_layernorm(collapsed), arguments))
         return streams, *ids, *(() if losses is None else (losses.value,))
 
-    def _forward_in_blocks(self, hidden: Tensor, *, with_indexer_loss: bool, **arguments: Any) -> Any:
+    def _forward_in_blocks(self, hidden: Tensor, **arguments: Any) -> Any:
         """Three checkpointed steps: each block's attention input, the keys of all, and the rest of each block."""
+        with_indexer_loss = arguments.pop("with_indexer_loss")
         recomputed = functools.partial(self._gradient_checkpointing_func, use_reentrant=False)
         streams = hidden.split(size := arguments["attention_mask"].block_length, 1)
         posts, combs, parts = zip(*(recomputed(self._before_attention, part) for part in streams), strict=True)
