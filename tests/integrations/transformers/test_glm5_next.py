@@ -84,7 +84,10 @@ def test_a_padded_step_with_the_indexer_loss_on_every_path(device, stage, monkey
     monkeypatch.setattr(dsa_attention, "BLOCK_TOKENS", 60)
     model = pickle.loads(pickle.dumps(model))
     model.activation_checkpointing_enable({"use_reentrant": stage == "dense"})
+    lengths = set()
+    decoder_of(model).layers[0].self_attn.register_forward_hook(lambda _, args, out: lengths.add(out.shape[1]))
     assert_same(results(model, batch), expected)
+    assert lengths == {9, 8}  # linear attention went in blocks too
 
 
 @devices

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 GLM, DEEPSEEK = "glm_moe_dsa", "deepseek_v32"
 MAIN_FAMILIES = [GLM, "gpt_oss", "llama"]
 HAS_EXPERT_PLANS = hasattr(DistributedConfig, "ep_size")  # transformers 5.16 has none
-# Stock GLM5-Next's linear attention fails under the tensor plan, and FSDP loads its convolution in the wrong order.
+# Stock GLM5-Next's linear attention fails under the tensor plan, and FSDP loads wrong weights into its convolution.
 SHARDABLE = {"glm5_next": {"layer_types": ["indexed_attention"] * 3}}
 GENERATION = [sharded.generation, sharded.padded_generation, sharded.static_generation]
 

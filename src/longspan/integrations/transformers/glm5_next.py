@@ -1,5 +1,6 @@
 """GLM5-Next: sparse attention on pools of tokens, between layers of linear attention; `swiglu` in the experts."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from transformers.models.glm5_next import modeling_glm5_next as stock
 from longspan.integrations.transformers import inputs
 from longspan.integrations.transformers.documents import check_none
 from longspan.integrations.transformers.dsa import LAYER_TYPE, patch_sparse_layers
-from longspan.integrations.transformers.dsa_attention import checked_layout
-from longspan.integrations.transformers.dsa_loss import TokenLosses
+from longspan.integrations.transformers.dsa_attention import Keys, checked_layout
+from longspan.integrations.transformers.dsa_layout import SparseLayout
 from longspan.integrations.transformers.families import Options, decoder_of
 from longspan.integrations.transformers.glm5_next_attention import Glm5NextTextAttention, Glm5NextTextIndexer, no_rope
 from longspan.integrations.transformers.hyper_layer import HyperDecoderLayer, UnweightedNorm
+from longspan.integrations.transformers.qwen4_carry import Carry, State
 from longspan.integrations.transformers.surgery import run_first
 from longspan.ops.swiglu.api import swiglu
 
@@ -34,29 +36,35 @@ class Glm5NextTextLinearAttention(stock.Glm5NextTextLinearAttention):
 
 
 class Glm5NextTextDecoderLayer(HyperDecoderLayer, stock.Glm5NextTextDecoderLayer):
-    """In blocks, linear attention still takes all the tokens at once. Its output stands in for the keys."""
-
-    def keys_for_blocks(self, hidden: Tensor, with_loss: bool, arguments: dict[str, Any]) -> Any:
-        layout = arguments["attention_mask"]
-        if self.block_type == LINEAR:
-            return self.self_attn(hidden_states=hidden, attention_mask=layout)
-        keys = self.self_attn.make_keys(
-            hidden, self.self_attn.make_angles(no_rope(hidden)), layout, with_loss, None, {}
-        )
+    def keys_for_blocks(self, hidden: Tensor, with_loss: bool, arguments: dict[str, Any]) -> Keys:
+        angles = self.self_attn.make_angles(no_rope(hidden))
+        keys = self.self_attn.make_keys(hidden, angles, arguments["attention_mask"], with_loss, None, {})
         return keys._replace(latents=[keys.joined(keys.slot_of_id)], slot_of_id=None)
 
-    def cut_arguments(self, arguments: dict[str, Any], keys: Any) -> list[dict[str, Any]]:
+    def cut_arguments(self, arguments: dict[str, Any], keys: Keys) -> list[dict[str, Any]]:
         layout, ids = arguments["attention_mask"], arguments.get("prev_topk_indices")
-        if self.block_type == LINEAR:
-            return [{"output": part} for part in keys.split(layout.block_length, 1)]
         blocks = layout.blocks()
         ids = [None] * len(blocks) if ids is None else ids.split(layout.block_length, 1)
         return [{"attention_mask": x, "keys": keys, "prev_topk_indices": y} for x, y in zip(blocks, ids, strict=True)]
 
-    def attend(self, hidden: Tensor, losses: TokenLosses | None, arguments: dict[str, Any]) -> tuple[Any, ...]:
-        if self.block_type == LINEAR:
-            return arguments["output"], None, None
-        return super().attend(hidden, losses, arguments)
+    def _forward_in_blocks(self, hidden: Tensor, **arguments: Any) -> Any:
+        """With linear attention, each block goes through the whole layer and hands its state to the next."""
+        if self.block_type != LINEAR:
+            return super()._forward_in_blocks(hidden, **arguments)
+
+        def block(own: SparseLayout, earlier: State, streams: Tensor) -> tuple[Tensor, State]:
+            carry = Carry(earlier)
+            return self._stock_forward(streams, with_indexer_loss=False, attention_mask=own, cache=carry)[
+                0
+            ], carry.state
+
+        layout, results = arguments["attention_mask"], []
+        state: State = {}
+        for own, streams in zip(layout.blocks(), hidden.split(layout.block_length, 1), strict=True):
+            run = functools.partial(block, own, state)
+            streams, state = self._gradient_checkpointing_func(run, streams, use_reentrant=False)
+            results.append(streams)
+        return torch.cat(results, 1), None
 
 
 class Glm5NextTextUnweightedRMSNorm(UnweightedNorm, stock.Glm5NextTextUnweightedRMSNorm):

@@ -65,10 +65,6 @@ class HyperDecoderLayer(SparseDecoderLayer):
         """The attention's keywords for each block."""
         raise NotImplementedError
 
-    def attend(self, hidden: Tensor, losses: TokenLosses | None, arguments: dict[str, Any]) -> tuple[Any, ...]:
-        """The attention's results for one block."""
-        return self.self_attn(hidden_states=hidden, token_losses=losses, **arguments)
-
     def feed_forward(self, hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
         return self.mlp(hidden)
 
@@ -80,7 +76,7 @@ class HyperDecoderLayer(SparseDecoderLayer):
         self, with_loss: bool, arguments: dict[str, Any], streams: Tensor, post: Tensor, comb: Tensor, hidden: Tensor
     ) -> tuple[Tensor | None, ...]:
         losses = TokenLosses() if with_loss else None
-        update, _weights, *ids = self.attend(hidden, losses, arguments)
+        update, _weights, *ids = self.self_attn(hidden_states=hidden, token_losses=losses, **arguments)
         streams = _mixed(streams, post, comb, update)
         post, comb, collapsed = self.ffn_hc(streams)
         streams = _mixed(streams, post, comb, self.feed_forward(self.post_attention_layernorm(collapsed), arguments))
