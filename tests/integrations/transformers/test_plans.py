@@ -142,7 +142,7 @@ def test_the_main_families_on_two_ranks(tmp_path):
 
 
 def test_every_other_family_on_two_ranks(tmp_path):
-    others = [family for family in FAMILIES if family not in MAIN_FAMILIES]
+    others = [family for family in FAMILIES if family not in (*MAIN_FAMILIES, "qwen4_exp")]  # a copy of qwen4_moe
     checks = {
         once_under_each_plan: others,
         experts_with_fsdp: [GLM, "gpt_oss"] if HAS_EXPERT_PLANS else [],
