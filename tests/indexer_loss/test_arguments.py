@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import longspan
 from tests.indexer_loss.cases import arguments, indexer_loss
 from tests.support.sites import Site
 
@@ -48,6 +49,11 @@ def half(*shape):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         indexer_loss(**arguments(CPU, "sparse") | change)
+
+
+def test_the_parallel_form_refuses_pools():
+    with pytest.raises(ValueError, match="pool_size and pool_starts are not supported here"):
+        longspan.parallel.indexer_loss(**arguments(CPU, "sparse"), sharding=None, pool_size=4)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")

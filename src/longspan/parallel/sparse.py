@@ -125,6 +125,8 @@ def indexer_loss(
     indices: Tensor | None = None,
     starts: Tensor | None = None,
     ends: Tensor | None = None,
+    pool_size: int = 1,
+    pool_starts: Tensor | None = None,
     index_scale: float | None = None,
     lse: Tensor | None = None,
     sink: Tensor | None = None,
@@ -145,6 +147,8 @@ def indexer_loss(
         indices: `[T, 1, K]` ids, counted over all ranks, for the sparse stage.
         starts: `[T]`, for the dense stage. Row `t` has keys `starts[t] <= j < ends[t]`, counted over all ranks.
         ends: `[T]`.
+        pool_size: must be 1. Index keys share the tokens' sharding, so they cannot be pooled.
+        pool_starts: must be `None`.
         index_scale: the selector's scale, positive; defaults to `Di ** -0.5`.
         lse: `[T, H]`, attention's own log-sum-exp, sinks included. It saves a pass, and replaces `sink`.
         sink: `[n, H]` or `[H]` extra logits in attention's denominator.
@@ -156,6 +160,11 @@ def indexer_loss(
     Returns:
         float32 `[T]`; 0 for a row without keys.
     """
+    if pool_size != 1 or pool_starts is not None:
+        raise ValueError(
+            "pool_size and pool_starts are not supported here, since index keys share the tokens' sharding; "
+            "gather the keys, and call longspan.indexer_loss"
+        )
     by_row = _given(indices=indices, starts=starts, ends=ends, lse=lse)
     peers = checked_peers(sharding, index_q=index_q, index_k=index_k, weights=weights, q=q, kv=kv, **by_row)
     operator = partial(
