@@ -66,6 +66,15 @@ def test_logits_and_gradients(family, side, blocks, device, monkeypatch):
     assert set(calls) == {4 if blocks else TOKENS}
 
 
+def test_a_layer_whose_mlp_has_a_hook_takes_all_its_tokens_at_once(monkeypatch):
+    (stock, patched), ids, lengths = pair(DENSE), random_ids("cpu"), set()
+    in_blocks(patched, monkeypatch)
+    for layer in decoder_of(patched).layers:
+        layer.mlp.register_forward_pre_hook(lambda module, args: lengths.add(args[0].shape[1]))
+    assert_same(*(with_gradients(model, model(ids, use_cache=False).logits) for model in (patched, stock)))
+    assert lengths == {TOKENS}
+
+
 def divergence_of_stock(stock, batch, monkeypatch):
     """The stock model's loss, and its indexers' KL divergence from its attention weights, summed over each pool."""
     modeling, scores, chosen = sys.modules[type(stock).__module__], [], []

@@ -53,10 +53,9 @@ class RunDecoderLayer(SparseDecoderLayer):
         """A linear layer has no config to ask. The layout has no blocks in that case."""
         return False
 
-    def _forward_in_blocks(
-        self, hidden: Tensor, *, attention_mask: Any, position_embeddings: Any, with_indexer_loss: bool, **kwargs: Any
-    ) -> Any:
-        layout = checked_layout(attention_mask)
+    def _forward_in_blocks(self, hidden: Tensor, **kwargs: Any) -> Any:
+        layout, with_indexer_loss = checked_layout(kwargs.pop("attention_mask")), kwargs.pop("with_indexer_loss")
+        position_embeddings = kwargs.pop("position_embeddings")
         assert layout.block_length is not None
         parts, results = even_parts(hidden.shape[1], layout.block_length), []
 
