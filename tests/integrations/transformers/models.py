@@ -83,15 +83,7 @@ def with_gradients(model, logits):
 
 
 def gradients(model):
-    """A hyper-connection's few scales and biases go with its weights, as one tensor.
-
-    Each is a single sum that cancels, so its own size says nothing about its rounding error.
-    """
-    found = {name: parameter.grad for name, parameter in model.named_parameters()}
-    for name in [name for name in found if name.endswith(("_hc.scale", ".hc_scale")) and found[name] is not None]:
-        prefix = name.removesuffix("scale")
-        found[prefix + "*"] = torch.cat([found.pop(prefix + part).flatten() for part in ("fn", "base", "scale")])
-    return found
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 def assert_same(actual, expected):

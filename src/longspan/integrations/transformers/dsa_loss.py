@@ -89,8 +89,8 @@ def _check_trainable(base: Any) -> None:
     may_be_a_teacher = not trained and base.trainer_step is None  # a wholly frozen model, which no Trainer trains
     if not may_be_a_teacher and not any(".indexer." in name for name in trained):
         raise ValueError(
-            "indexer_loss_weight is positive, but every indexer is frozen. Unfreeze them, give their wq_b, wk and "
-            "weights_proj an adapter, or patch with indexer_loss_weight=0"
+            "indexer_loss_weight is positive, but every indexer is frozen. Unfreeze them, give their linear "
+            "layers an adapter, or patch with indexer_loss_weight=0"
         )
 
 
