@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.trial import randn
+from longspan.core.replay import RECORD_AFTER
 
 Call = Callable[[], Any]
 
@@ -121,7 +122,8 @@ def alternate(
 
 def briefly(run: Call, clock: str = "events") -> list[float]:
     """Milliseconds of a few calls, where there are too many contenders to give each a turn."""
-    run()
+    for _ in range(RECORD_AFTER + 1):  # longspan records a call that repeats, which stalls the host once
+        run()
     run = _captured(run) if clock == "graph" else run
     start = _now_ms()
     enqueue(run)

@@ -55,12 +55,15 @@ def _trials(
     sink = randn(heads, dtype=torch.float32, grad=True) if with_sink else None
     calls = {OURS: (partial(ours, sink=sink), inputs), **peers}
 
-    # The reference checks the first key head and its query heads.
-    group = heads // inputs[1].shape[1]
+    # The reference checks the first key heads, and their query heads. It takes several of those, since in one head the
+    # gradient of a sequence's second query may cancel, and show little but the rounding of its saved output.
+    key_heads = min(inputs[1].shape[1], -(-4 * inputs[1].shape[1] // heads))
+    group = key_heads * heads // inputs[1].shape[1]
 
     @cache
     def expected(has_sink: bool) -> tuple[Tensor, ...]:
-        part = [x.detach()[:, :count].requires_grad_() for x, count in zip(inputs, (group, 1, 1), strict=True)]
+        counts = group, key_heads, key_heads
+        part = [x.detach()[:, :count].requires_grad_() for x, count in zip(inputs, counts, strict=True)]
         out = ours(*part, sink=sink.detach()[:group] if has_sink else None, query_chunk_size=2048, backend="reference")
         return out.detach(), *torch.autograd.grad(out, part, upstream[:, :group])
 

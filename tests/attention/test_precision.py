@@ -8,7 +8,11 @@ import torch
 
 from tests.attention.cases import attend, check, operands, upstream_for
 from tests.attention.oracle import dense_attention, dense_mask, masked_probabilities
-from tests.support.compare import assert_accurate_in_range, assert_matches_oracle, results_and_gradients
+from tests.support.compare import (
+    assert_accurate,
+    assert_accurate_in_range,
+    results_and_gradients,
+)
 from tests.support.roundings import attention_terms, logit_drift
 from tests.support.sites import everywhere, on
 
@@ -81,13 +85,15 @@ def test_the_largest_float32_stays_hidden_behind_a_mask(site):
 @on("triton")
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 200_000), (8192, 8192)])
-@pytest.mark.parametrize(("value_mean", "upstream_mean"), [(1, 0), (0, 1)], ids=["output", "gradient of v"])
-def test_float32_sums_of_one_sign_do_not_drift(site, dim, queries, keys, value_mean, upstream_mean):
+@pytest.mark.parametrize(("name", "means"), [("result 0", (1, 0)), ("gradient of v", (0, 1))])
+def test_float32_sums_of_one_sign_do_not_drift(site, dim, queries, keys, name, means):
     """Tensor cores truncate, so a sum that they kept through a long walk would come out too small.
 
-    With both means at once, the scores' gradient would cancel, and show the rounding of the saved output instead.
+    The gradients of q and k are no such sums. On these inputs they cancel, and show the rounding of the saved output.
     """
     inputs = operands(site, queries, keys, 2, 1, dim)
-    inputs["v"] += value_mean
-    upstream = [x + upstream_mean for x in upstream_for(site, inputs)]
-    assert_matches_oracle(attend(site), dense_attention, inputs, upstream)
+    inputs["v"] += means[0]
+    upstream = [x + means[1] for x in upstream_for(site, inputs)]
+    wide = {label: x.double() for label, x in inputs.items()}
+    runs = (attend(site), inputs), (dense_attention, wide), (dense_attention, inputs)
+    assert_accurate(*(results_and_gradients(*run, upstream)[name] for run in runs), name)

@@ -29,7 +29,8 @@ from tests.compile.offline import pretend
 compiled, ptxas.FIRST_SOUND = pretend("sm_90"), %s
 at_risk, in_halves = ptxas.at_risk, ptxas.in_halves
 ptxas.at_risk = lambda ptx: at_risk(ptx) or not %s
-ptxas.in_halves = lambda ptx: in_halves(ptx) + "// rewritten"
+# As if a process with a newer assembler had cached it.
+ptxas.in_halves = lambda ptx: in_halves(ptx).replace(".version ", ".version 1") + "// rewritten"
 longspan.attention(*(torch.zeros(99, 1, dim + 1).half()[..., 1:] for dim in (64, 64, 8)), backend="triton")
 print("// rewritten" in compiled[0].asm["ptx"], at_risk(compiled[0].asm["ptx"]))
 """

@@ -55,6 +55,14 @@ def assembler_is_faulty() -> bool:
     return tuple(map(int, get_ptxas(90).version.split(".")[:2])) < FIRST_SOUND
 
 
+def _for_this_assembler(ptx: str) -> str:
+    """`torch.compile` switches a process to torch's newer `ptxas`, so cached PTX may name a version that ours lacks."""
+    from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
+
+    major, minor = divmod(ptx_get_version(get_ptxas(90).version), 10)
+    return re.sub(r"\.version \d+\.\d+", f".version {major}.{minor}", ptx, count=1)
+
+
 def _compile(source: Any, target: Any, options: dict[str, Any], **rest: Any) -> Any:
     compiled = triton.compile(source, target, options, **rest)
     if (target.backend, target.arch) != ("cuda", 90) or not assembler_is_faulty():
@@ -65,7 +73,7 @@ def _compile(source: Any, target: Any, options: dict[str, Any], **rest: Any) -> 
             compiled = triton.compile(source, target, options, **rest)
     if not at_risk(compiled.asm["ptx"]):
         return compiled
-    ptx = in_halves(compiled.asm["ptx"])
+    ptx = _for_this_assembler(in_halves(compiled.asm["ptx"]))
     path = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest()).put(ptx, "kernel.ptx", binary=False)
     return triton.compile(source, target, options | {"ir_override": path}, **rest)
 
