@@ -7,12 +7,14 @@ import ast
 import importlib
 import itertools
 import pkgutil
+from unittest import mock
 
 import torch
 import triton
 
 import longspan
 from longspan.ops.offsets import triton_kernels
+from longspan.ops.select import triton_select
 from tests.compile.offline import pretend, stop_after_the_front_end
 
 HALVES, YES_NO = (torch.bfloat16, torch.float16), (False, True)
@@ -56,6 +58,7 @@ def attention():
         dtype, softcap = HALVES[deterministic], 30.0 if key_heads == 1 else None
         attend("hopper", dtype, dim, "packed", key_heads=key_heads, softcap=softcap, deterministic=deterministic)
     attend("hopper", torch.bfloat16, 64, "packed", queries=2048, keys=4096)
+    attend("triton", torch.float32, 256, "packed")  # in slices
     for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(256, 4096)):
         for queries in (1, 64):
             attend("triton", torch.bfloat16, 64, queries=queries, **each)
@@ -67,9 +70,9 @@ def attention():
 
 def sparse_mla():
     for backend, dtypes in DTYPES.items():
-        for dtype, dim, sink, queries, deterministic in itertools.product(dtypes, (512, 576), YES_NO, (1, 512), YES_NO):
+        for dtype, dim, extras, queries in itertools.product(dtypes, (512, 576), YES_NO, (1, 512)):
             q, ids = empty(queries, 64, dim, dtype=dtype), torch.zeros(queries, 1, 512, dtype=torch.int32)
-            options = {"sink": empty(64) if sink else None, "deterministic": deterministic, "backend": backend}
+            options = {"sink": empty(64) if extras else None, "deterministic": extras, "backend": backend}
             out = longspan.sparse_mla(q, empty(64, 1, dim, dtype=dtype), ids, scale=0.1, value_dim=512, **options)
             out.backward(out.detach())
         many = torch.empty(2**17, 1, 576, dtype=torch.bfloat16, requires_grad=True)  # more keys than L2 holds
@@ -98,6 +101,11 @@ def select():
         q, k = empty(queries, 3, 47, dtype=torch.bfloat16), empty(1024, 47, dtype=torch.bfloat16)
         bounds = torch.zeros(queries).int()
         longspan.select_topk(q, k, empty(queries, 3), bounds, bounds, 8, backend="triton")
+    for heads, is_captured in ((128, False), (32, True)):  # teams of one, with a survey; a finishing kernel
+        q, k = empty(64, heads, 128, dtype=torch.bfloat16), empty(2**20, 128, dtype=torch.bfloat16)
+        options = {"return_scores": True, "workspace_bytes": 2**23, "backend": "triton"}
+        with mock.patch.object(triton_select, "_is_capturing", return_value=is_captured):
+            longspan.select_topk(q, k, empty(64, heads), bounds[:64], bounds[:64], 2048, **options)
 
 
 def indexer_loss():

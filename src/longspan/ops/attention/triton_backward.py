@@ -174,10 +174,10 @@ def _key_gradient_kernel(
                     shown = visible(band, rows, start, stop, tl.arange(0, QUERIES))
                     probabilities = tl.where(shown, probabilities, 0.0)
                     grad_scores = tl.where(shown, grad_scores, 0.0)
-                grad_slice = slice_of(grad_tile, feature, VALUE_DIM, SLICE)
-                value_gradient = fast_dot(probabilities.to(grad_slice.dtype), grad_slice, value_gradient)
                 query_slice = slice_of(query_tile, feature, DIM, SLICE)
                 key_gradient = fast_dot(grad_scores.to(query_slice.dtype), query_slice, key_gradient)
+                grad_slice = slice_of(grad_tile, feature, VALUE_DIM, SLICE)
+                value_gradient = fast_dot(probabilities.to(grad_slice.dtype), grad_slice, value_gradient)
 
     place = flat_start(operands.keys, keys, key_tokens) * sums + own_sum
     scale = scoring.scale if statistics.bounds is None else scoring.scale / lift
