@@ -43,7 +43,7 @@ def speed_ups(rows: list[Row]) -> Figure:
 
 def training(rows: list[Row]) -> Figure:
     rows = [row for row in rows if row.get("facts", {}).get("vocabulary") == GLM_VOCABULARY]
-    rows = [row for row in rows if row["step"] == "training step"]
+    rows = [row for row in rows if row["step"] == "training step" and row["run"] == rows[0]["run"]]  # of one run
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     figure.suptitle(f"One training step of a reduced GLM-5.2, vocabulary {GLM_VOCABULARY:,}, on one H100", fontsize=11)
     measures = [("seconds", "ms", 1e3), ("peak GiB beyond\nweights and optimizer", "temporary_mib", 1024)]
@@ -55,7 +55,7 @@ def training(rows: list[Row]) -> Figure:
             own = [row for row in rows if name in row["results"]]
             lengths, values = [row["tokens"] / 1024 for row in own], [row["results"][name][measure] for row in own]
             axes.plot(lengths, [value / unit for value in values], "o-", markersize=4, label=legend)
-        axes.set(xlabel="tokens (K)", ylabel=label, xticks=range(0, 129, 16), xlim=(0, None), ylim=(0, None))
+        axes.set(xlabel="tokens (K)", ylabel=label, xlim=(0, None), ylim=(0, None))
         axes.grid(alpha=0.3)
     figure.axes[0].legend(loc="upper left")
     return figure

@@ -8,11 +8,12 @@ import torch
 import transformers
 
 import longspan
-from longspan.integrations.transformers import deepseek_v4_attention, dsa_attention
+from longspan.integrations.transformers import dsa_attention
 from tests.integrations.transformers.models import (
     assert_same,
     devices,
     gradients,
+    is_available,
     needs,
     padding_mask,
     random_ids,
@@ -23,6 +24,8 @@ from tests.integrations.transformers.test_differential import assert_as_close
 
 FAMILY, WEIGHT = "deepseek_v4", 0.3
 pytestmark = needs(FAMILY)
+if is_available(FAMILY):  # an older transformers cannot import it
+    from longspan.integrations.transformers import deepseek_v4_attention
 # Documents that are shorter than a pool, that end with one and that end inside one; padding inside a pool.
 ROWS = [[13, 2, -2, 15, 1, 7], [-4, 17, 19], [40]]
 
