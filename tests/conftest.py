@@ -39,7 +39,7 @@ def seeded_and_poisoned(monkeypatch):
     def poisoned(self, *args, **kwargs):
         tensor = new_empty(self, *args, **kwargs)
         if type(tensor) is torch.Tensor and not torch.compiler.is_compiling():
-            tensor.fill_(torch.nan if tensor.is_floating_point() else 0x7F7F7F7F)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 0x7F if tensor.itemsize == 1 else 0x7F7F7F7F)
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)

@@ -1,6 +1,6 @@
 """Exact GPU operators for long-context models, with no queries x keys buffer."""
 
-from longspan import nn, parallel
+from longspan import nn, paged, parallel
 from longspan.choice import which_kernel
 from longspan.integrations.transformers import patch, register
 from longspan.ops.attention.api import RangePlan, attention, plan_ranges, range_attention
@@ -19,6 +19,7 @@ __all__ = [
     "causal_ranges",
     "indexer_loss",
     "nn",
+    "paged",
     "parallel",
     "patch",
     "plan_ranges",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from longspan import paged
 from longspan.core import replay
 from longspan.core.kernels import Choice
 from longspan.core.operator import Asked, asking
@@ -26,6 +27,7 @@ OPERATORS = (
     swiglu,
     swiglu7,
 )
+PAGED = tuple(getattr(paged, name) for name in paged.__all__)
 
 
 class Choices(NamedTuple):
@@ -48,8 +50,8 @@ def which_kernel(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         `forward` and `backward`, which is None for an operator without gradients. Each has the `kernel`'s name,
         its `backend`, and in `passed_over` the reason against each kernel that would have been preferred.
     """
-    if operator not in OPERATORS:
-        names = ", ".join(each.__name__ for each in OPERATORS)
+    if operator not in OPERATORS + PAGED:
+        names = ", ".join([each.__name__ for each in OPERATORS] + [f"paged.{each.__name__}" for each in PAGED])
         raise TypeError(f"operator must be one of longspan's {names}, got {operator!r}")
     before = asking.set(True)
     try:

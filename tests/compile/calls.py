@@ -15,7 +15,7 @@ from longspan.ops.select import configs as select_configs
 from longspan.ops.sparse_attention import configs as sparse_attention_configs
 from longspan.ops.sparse_mla import configs as sparse_mla_configs
 from tests.compile.offline import pretend, resources
-from tests.compile.variants import attend, empty
+from tests.compile.variants import attend, batch_of, empty
 
 DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}
 # Every target compiles each tile's most demanding variant. One target a vendor also compiles the lighter ones, which
@@ -106,6 +106,39 @@ def sparse_attention(architecture):
         yield dtype, dim
 
 
+def invariant(architecture):
+    """The largest decoding tile, on paged keys, which take the most shared memory."""
+    tables = attention_configs.PORTABLE_DECODING, attention_configs.TUNED_DECODING
+    for dtype, dim in table_entries(architecture, *tables) if architecture == "sm_90" else [(torch.bfloat16, 256)]:
+        cache = empty(64, 64, 1, dim, dtype=dtype)
+        longspan.paged.attention(
+            empty(2, 8, dim, dtype=dtype), cache, cache, *batch_of(2), batch_invariant=True, backend="triton"
+        )
+        yield dtype, dim
+
+
+def paged(architecture):
+    tiles = attention_configs.decoding_for(architecture, 2, 128)
+    for tile in tiles if architecture == "sm_90" else tiles[-1:]:
+        q, cache = empty(tile.rows // 8, 8, 128, dtype=torch.bfloat16), empty(64, 64, 1, 128, dtype=torch.bfloat16)
+        offsets = torch.tensor([0, len(q)])
+        longspan.paged.attention(q, cache, cache, *batch_of(1), cu_seqlens_q=offsets, backend="triton")
+    yield "attention"
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 1 if architecture == "sm_80" else 2]:
+        cache = empty(64, 64, 128, dtype=dtype) if dtype.itemsize == 2 else empty(64, 64, 132, dtype=torch.uint8)
+        for queries, heads in ((128, 64), (1, 128)):
+            q, weights = empty(queries, heads, 128, dtype=dtype), empty(queries, heads)
+            longspan.paged.select_topk(q, cache, weights, *batch_of(queries), 2048, backend="triton")
+        yield "select_topk", dtype
+    if architecture != "sm_80":
+        cache = empty(64, 64, 656, dtype=torch.uint8)
+        for queries, dtype in ((256, torch.bfloat16), (16, torch.bfloat16), (1, torch.bfloat16), (256, torch.float32)):
+            q, slots = empty(queries, 64, 576, dtype=dtype), torch.zeros(queries, 1, 2048, dtype=torch.int32)
+            longspan.paged.sparse_mla(q, cache, slots, scale=0.1, value_dim=512, backend="triton")
+        longspan.paged.write_latents(cache, q[:, 0].bfloat16(), slots[:, 0, 0], backend="triton")
+        yield "latents"
+
+
 def swiglu(architecture):
     for interleaved in (False, True):
         x = empty(4, 2 * 10_920, dtype=torch.bfloat16)
@@ -138,12 +171,15 @@ def hopper(architecture):
         options = {"sink": sink, "deterministic": sink is not None, "backend": "hopper"}
         out = longspan.sparse_mla(q, q[:, :1], ids[:queries], scale=0.1, value_dim=512, **options)
         out.backward(out.detach())
+    apart = empty(8, 2, 64, 576, dtype=torch.bfloat16)[:, 0]  # pages with gaps between them
+    q, options = empty(128, 64, 576, dtype=apart.dtype), {"batch_invariant": True, "backend": "hopper"}
+    longspan.paged.sparse_mla(q, apart, ids, scale=0.1, value_dim=512, **options)
     q, k = empty(300, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
     longspan.select_topk(q, k, empty(300, 32), ids[0, 0, :300], ids[0, 0, :300], 2048, backend="hopper")
     yield "every operator"
 
 
-PORTABLE = (attention, decoding, select, sparse_mla, sparse_attention, indexer_loss, swiglu, quantize)
+PORTABLE = (attention, decoding, select, sparse_mla, sparse_attention, indexer_loss, invariant, paged, swiglu, quantize)
 OPERATORS = {call.__name__: call for call in (*PORTABLE, hopper)}
 
 if __name__ == "__main__":

@@ -26,6 +26,11 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, requires_grad=dtype.itemsize > 1)
 
 
+def batch_of(sequences):
+    """A block table, and its lengths."""
+    return torch.zeros(sequences, 512, dtype=torch.int32), torch.zeros(sequences, dtype=torch.int32)
+
+
 def combinations(**choices):
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
@@ -108,6 +113,23 @@ def select():
             longspan.select_topk(q, k, empty(64, heads), bounds[:64], bounds[:64], 2048, **options)
 
 
+def serving():
+    """Batch invariance and paged caches."""
+    for layout, extras in zip(LAYOUTS[:-1], YES_NO * 2, strict=True):
+        options = {"sink": extras, "softcap": 30.0 if extras else None, "batch_invariant": True}
+        attend("triton", torch.bfloat16, 64, layout, queries=8, **options)
+    q, cache, offsets = empty(2, 4, 576), empty(4, 16, 1, 48), torch.tensor([0, 1, 2])
+    for options in combinations(batch_invariant=YES_NO, backend=["triton"]):
+        longspan.paged.attention(q[..., :48], cache, cache, *batch_of(2), cu_seqlens_q=offsets, **options)
+    index_keys, latents = empty(4, 16, 132, dtype=torch.uint8), empty(8, 16, 656, dtype=torch.uint8)[::2]
+    index_q = empty(2, 4, 128, dtype=torch.float8_e4m3fn)
+    slots = longspan.paged.select_topk(index_q, index_keys, empty(2, 4), *batch_of(2), 8, backend="triton")
+    for queries in (q, q.bfloat16()):
+        longspan.paged.sparse_mla(queries, latents, slots, scale=0.1, value_dim=512, **options)
+    longspan.paged.write_index_keys(index_keys, q[:, 0, :128], slots[:, 0, 0], backend="triton")
+    longspan.sparse_attention(q[..., :48], cache[0], cache[0], slots, block_size=4, ends=offsets[1:], **options)
+
+
 def indexer_loss():
     bounds, ids = torch.zeros(256, dtype=torch.int32), torch.zeros(256, 1, 512, dtype=torch.int32)
     stages = ({"indices": ids}, {"starts": bounds, "ends": bounds})
@@ -162,7 +184,7 @@ def branches(function):
 if __name__ == "__main__":
     pretend("sm_90")
     traced = stop_after_the_front_end()
-    for calls in (attention, sparse_mla, sparse_attention, select, indexer_loss, elementwise, offsets):
+    for calls in (attention, sparse_mla, sparse_attention, select, serving, indexer_loss, elementwise, offsets):
         calls()
     for function in jit_functions():
         for node in branches(function):

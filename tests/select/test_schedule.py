@@ -11,7 +11,7 @@ from longspan.ops.select.schedule import Schedule, Survey
 
 def schedule_of(queries, keys, topk=2048, chunk=None, cap=2**28):
     q, k = torch.empty(queries, 1, 1, device="meta"), torch.empty(keys, 1, device="meta")
-    return Schedule(Problem(q, k, q, q, q, None, topk, 1.0, chunk, cap, False, None), True, TILE)
+    return Schedule(Problem(q, k, q, q, q, None, None, topk, 1.0, chunk, cap, False, False, None), True, TILE)
 
 
 def survey_of(longest, scattered=False):

@@ -156,7 +156,9 @@ def test_ordering_keeps_every_id_and_sorts_the_bands(site, monkeypatch):
     inputs = operands(site, 1, 200)
     ids = random_ids(site, inputs, 300)
     ids[0, 0, :2] = site.ints([0, 159])
-    problem = Problem(inputs["q"], inputs["k"], inputs["v"], ids, site.ints([160]), None, 1, 1.0, False, "triton")
+    problem = Problem(
+        inputs["q"], inputs["k"], inputs["v"], ids, site.ints([160]), None, 1, 1.0, False, False, "triton"
+    )
     kept = ids[(ids >= 0) & (ids < 160)]
     expected = kept[(kept // 10).argsort(stable=True)].tolist() + [-1] * (300 - len(kept))
     assert triton_order.with_ordered_ids(problem).indices.flatten().tolist() == expected

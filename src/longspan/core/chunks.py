@@ -1,4 +1,4 @@
-"""Grouping rows that each have a range of keys, for references that score a group on one span of keys."""
+"""How references form chunks: from rows that each have a range of keys, or from a row with a list of them."""
 
 from collections.abc import Iterator
 
@@ -27,3 +27,9 @@ def chunks_of_ranges(
             last = int(fits.nonzero()[-1])
             yield first + rows[: last + 1], slice(int(start), int(reach[last]))
             rows = rows[last + 1 :]
+
+
+def without_padding(ids: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
+    """Both, with each list's padding moved behind its keys, and cut off where no list has a key. One place stays."""
+    order = padding.to(torch.int8).argsort(dim=-1, stable=True)[..., : max(int((~padding).sum(-1).max()), 1)]
+    return ids.gather(-1, order), padding.gather(-1, order)

@@ -37,11 +37,15 @@ class Table:
     """An operator's kernels for one direction, the preferred first. The last row never gives way.
 
     `backend="triton"` chooses among the portable rows, and `backend="hopper"` among all of them: a step with no
-    Hopper kernel, such as decoding, runs a portable one. A problem has a `backend` and a `device`.
+    Hopper kernel, such as decoding, runs a portable one. A problem has a `backend` and a `device`. `also` has the
+    limits of a backend that may be named though it has no row here.
     """
 
-    def __init__(self, operator: str, package: str, *kernels: Kernel) -> None:
+    def __init__(
+        self, operator: str, package: str, *kernels: Kernel, also: dict[str, tuple[Reason, ...]] | None = None
+    ) -> None:
         self.operator, self.package, self.kernels = operator, package, kernels
+        self.nameable = (*kernels, *(Kernel("", *each) for each in (also or {}).items()))
 
     def choose(self, problem: Any) -> Kernel:
         kernel, passed_over = self._search(problem)
@@ -79,7 +83,7 @@ class Table:
 
     def _check_named(self, backend: str, problem: Any) -> None:
         reason: str | None = "it has no such kernels"
-        for kernel in self.kernels:
+        for kernel in self.nameable:
             if kernel.backend == backend and (reason := _obstacle(kernel, problem)) is None:
                 return
         raise self._refusal(backend, reason)

@@ -30,15 +30,23 @@ class Asked(BaseException):
 
 
 class Op:
-    """Registers `run` as `longspan::<name>`. `with_autograd` is its direct form for inputs that need gradients."""
+    """Registers `run` as `longspan::<name>`. `with_autograd` is its direct form for inputs that need gradients.
+
+    `writes` names the arguments that it changes in place.
+    """
 
     def __init__(
-        self, name: str, run: Callable[..., Any], fake: Callable[..., Any], signature: inspect.Signature | None = None
+        self,
+        name: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        signature: inspect.Signature | None = None,
+        writes: tuple[str, ...] = (),
     ) -> None:
         if signature is not None:
             run.__signature__ = signature  # type: ignore[attr-defined]
         self.name, self.run = name, replayed(run)
-        self.op = torch.library.custom_op(f"longspan::{name}", self.run, mutates_args=())
+        self.op = torch.library.custom_op(f"longspan::{name}", self.run, mutates_args=writes)
         self.op.register_fake(fake)
         self.with_autograd: Callable[..., Any] | None = None
 
@@ -117,6 +125,7 @@ class Operator:
         fake: Callable[..., Any],
         kernels: Table,
         backward: Backward | None = None,
+        writes: tuple[str, ...] = (),
     ) -> None:
         signature = inspect.signature(run)
         problem_type = signature.parameters["problem"].annotation
@@ -132,6 +141,7 @@ class Operator:
             lambda *args: run(problem_type(*args)),
             lambda *args: fake(problem_type(*args)),
             signature.replace(parameters=self.fields),
+            writes,
         )
         if backward is not None:
             formula = _Formula(self, backward)

@@ -19,3 +19,8 @@ def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
         return torch.matmul(left.double(), right.double()).to(left.dtype)
     with torch.autocast(left.device.type, enabled=False):
         return torch.matmul(left, right)
+
+
+def fresh_copy(operand: Tensor) -> Tensor:
+    """For batch invariance: a library chooses its order of summing by an operand's strides and address."""
+    return operand.clone(memory_format=torch.contiguous_format)

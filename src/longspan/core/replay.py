@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from longspan.core import torch_private
-from longspan.core.tape import Function, Recorder, Tape
+from longspan.core.tape import NO_RESULT, Function, Recorder, Tape
 
 RECORD_AFTER = 3  # calls. Recording costs about what as many replays save
 MOST_SIGNATURES = 1024
@@ -29,7 +29,7 @@ _is_suspended = contextvars.ContextVar("is_suspended", default=False)
 
 
 def replayed(function: Function) -> Function:
-    """For a function that returns new tensors, and whose work on them is torch calls and `launch`."""
+    """For a function that returns new tensors or None, and whose work on them is torch calls and `launch`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _is_suspended.get() or torch_private.is_transforming():
@@ -46,8 +46,9 @@ def replayed(function: Function) -> Function:
         if (tape := _tapes.get(signature := tuple(words))) is None:
             return _count_or_record(function, args, kwargs, signature)
         _replays[function] = _replays.get(function, 0) + 1
-        results = tape(*tensors)
-        return function(*args, **kwargs) if results is None else results
+        if (results := tape(*tensors)) is None:
+            return function(*args, **kwargs)
+        return None if results is NO_RESULT else results
 
     call.__code__ = call.__code__.replace(co_name=function.__name__)  # torch.compile limits its graphs by code object
     return cast(Function, functools.wraps(function)(call))

@@ -8,7 +8,7 @@ import contextvars
 import functools
 import weakref
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -19,6 +19,8 @@ from longspan.core import torch_private
 from longspan.core.tape_code import Code, Line
 
 MOST_LINES = 128  # a longer call is not a small one
+
+NO_RESULT = object()  # what the tape of a function that returns None returns
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Tape = Callable[..., Any]  # takes the call's tensors. Returns None, having done nothing, if it cannot run just now
@@ -70,8 +72,8 @@ class Recorder(TorchFunctionMode):
         finally:
             _recorder.reset(before)
         reads: set[str] = set()
-        self._add(Line(None, f"return {self._text(results, reads)}", reads))
-        if self.spoiled or not reads.isdisjoint(self.inputs) or type(results) not in (Tensor, tuple, list):
+        self._add(Line(None, f"return {self._text(NO_RESULT if results is None else results, reads)}", reads))
+        if self.spoiled or not reads.isdisjoint(self.inputs) or type(results) not in (Tensor, tuple, list, NoneType):
             return results, None
         run = self.code.function(self.inputs, self.reuses_memory)
         return results, functools.partial(self.on_stream, self.device, run)

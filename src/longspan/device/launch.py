@@ -77,7 +77,7 @@ def _launch_through_triton(
     with torch.accelerator.device_index(device.index):
         if not hasattr(_this_thread, "has_context"):
             _bind_context(device)
-        compiled = kernel.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
+        compiled = kernel.run(*args, grid=(programs,), warmup=False, **{"enable_fp_fusion": True} | options)
         if compiled is None or TRITON_RELEASE not in KNOWN_RELEASES or _is_profiled():
             tape.spoil()
             return None

@@ -3,6 +3,8 @@
 - *Packed*: [tokens, heads, features]. Offsets cut the tokens into sequences. Sequences -1 and B stand for the tokens
   before and after the offsets, which see nothing and are seen by nothing.
 - *Padded*: [sequences, tokens, heads, features]. Each sequence has a cache of its own, and uses one span of it.
+- *Paged*: [pages, tokens, heads, features]. A row of a table lists a sequence's pages, which then act as its padded
+  cache. Taken as packed, the tokens are those of all the table's rows, or with no table those of all the pages.
 
 A kernel finds a sequence's `Span`, asks for one head's `Rows`, and loads tiles of those with `tiles.py`.
 
@@ -18,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longspan.device.launch import ceil_div
-from longspan.device.tiles import Rows
+from longspan.device.tiles import PagedRows, Rows, is_paged
 
 
 class Strided(NamedTuple):
@@ -29,6 +31,21 @@ class Strided(NamedTuple):
     token_stride: tl.tensor
     head_stride: tl.tensor
     feature_stride: tl.tensor
+
+
+class Paged(NamedTuple):
+    """A paged tensor with its strides and table, as one kernel argument."""
+
+    base: tl.tensor
+    page_stride: tl.tensor
+    token_stride: tl.tensor
+    head_stride: tl.tensor
+    feature_stride: tl.tensor
+    page_bits: tl.tensor  # a page has 2^page_bits tokens
+    table: (
+        tl.tensor
+    )  # contiguous int32 [sequences, width], of pages and -1. Without one, any pointer: None upsets Triton 3.6
+    width: tl.tensor
 
 
 class Packing(NamedTuple):
@@ -52,6 +69,18 @@ def strided(tensor: Tensor) -> Strided:
     if len(strides) == 2:
         return Strided(tensor, 0, strides[0], 0, strides[1])
     return Strided(tensor, *strides) if len(strides) == 4 else Strided(tensor, 0, *strides)
+
+
+def paged(tensor: Tensor, table: Tensor | None = None) -> Paged:
+    """A [pages, tokens, features] tensor has one head."""
+    page_stride, token_stride, *head_stride, feature_stride = tensor.stride()
+    page_bits, lookup = tensor.shape[1].bit_length() - 1, (tensor, 0) if table is None else (table, table.shape[1])
+    return Paged(tensor, page_stride, token_stride, sum(head_stride), feature_stride, page_bits, *lookup)
+
+
+def through_a_table(stages: int) -> int:
+    """The stages that load as many tiles ahead as `stages` do without a table. Triton spends half on its entries."""
+    return 2 * stages - 1
 
 
 def packing_of(tensor: Tensor, bounds: Tensor | None) -> Packing:
@@ -125,17 +154,33 @@ def flat_start(packing: Packing, span: Span, tokens: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _pages_of_head(tensor: Paged, head: tl.tensor, sequence: tl.tensor) -> PagedRows:
+    base = tensor.base + tl.cast(head, tl.int64) * tensor.head_stride
+    table = tensor.table + tl.cast(sequence, tl.int64) * tensor.width
+    return PagedRows(base, tensor.token_stride, tensor.feature_stride, tensor.page_stride, tensor.page_bits, table)
+
+
+@triton.jit
 def tokens_in_span(tensor: Strided, span: Span, head: tl.tensor) -> Rows:
-    """One head of a sequence. Row 0 is the span's first token."""
-    cache = tensor.base + span.sequence.to(tl.int64) * tensor.sequence_stride
-    base = cache + span.start * tensor.token_stride + tl.cast(head, tl.int64) * tensor.head_stride
-    return Rows(base, tensor.token_stride, tensor.feature_stride)
+    """One head of a sequence. Row 0 is the span's first token. In pages, a span starts at 0."""
+    if is_paged(tensor):
+        rows = _pages_of_head(tensor, head, span.sequence)
+    else:
+        cache = tensor.base + span.sequence.to(tl.int64) * tensor.sequence_stride
+        base = cache + span.start * tensor.token_stride + tl.cast(head, tl.int64) * tensor.head_stride
+        rows = Rows(base, tensor.token_stride, tensor.feature_stride)
+    return rows
 
 
 @triton.jit
 def tokens_of_head(tensor: Strided, head: tl.tensor) -> Rows:
     """One head of a packed tensor. Row `i` is token `i`."""
-    return Rows(tensor.base + tl.cast(head, tl.int64) * tensor.head_stride, tensor.token_stride, tensor.feature_stride)
+    if is_paged(tensor):
+        rows = _pages_of_head(tensor, head, 0)
+    else:
+        base = tensor.base + tl.cast(head, tl.int64) * tensor.head_stride
+        rows = Rows(base, tensor.token_stride, tensor.feature_stride)
+    return rows
 
 
 @triton.jit

@@ -14,6 +14,23 @@ class Rows(NamedTuple):
     feature_stride: tl.tensor
 
 
+class PagedRows(NamedTuple):
+    """`Rows` that lie in pages of `2^page_bits`."""
+
+    base: tl.tensor
+    row_stride: tl.tensor
+    feature_stride: tl.tensor
+    page_stride: tl.tensor
+    page_bits: tl.tensor
+    table: tl.tensor  # the page of each run of rows, or -1 if those read as 0. Unused if rows are named by their slots
+
+
+@triton.constexpr_function
+def is_paged(operand: tuple[object, ...]) -> bool:
+    """Inside a kernel a tuple has lost its class. Only the paged forms of an operand have more than five fields."""
+    return len(operand) > 5
+
+
 @triton.constexpr_function
 def width_for(features: int) -> int:
     """The width of a tile that holds `features`: `launch.padded`, for use inside a kernel."""
@@ -29,19 +46,42 @@ def _tile_addresses(rows: Rows, first: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.
 
 
 @triton.jit
+def _in_page(rows: PagedRows, page: tl.tensor, row: tl.tensor) -> tl.tensor:
+    within = row & ((1 << rows.page_bits) - 1)
+    return rows.base + (page.to(tl.int64) * rows.page_stride + within.to(tl.int64) * rows.row_stride)
+
+
+@triton.jit
+def _at_slots(rows: PagedRows, slots: tl.tensor) -> tl.tensor:
+    return _in_page(rows, slots >> rows.page_bits, slots)
+
+
+@triton.jit
+def look_up_rows(rows: PagedRows, ids: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where each of a table's rows `ids` begins, and which of the `wanted` ones have a page."""
+    page = tl.load(rows.table + (ids >> rows.page_bits), wanted, -1)
+    return _in_page(rows, page, ids), page >= 0
+
+
+@triton.jit
 def load_tile(
     rows: Rows, first: tl.tensor, end: tl.tensor,
     ROWS: tl.constexpr, FEATURES: tl.constexpr, WIDTH: tl.constexpr, CHECK_ROWS: tl.constexpr = True,
 ) -> tl.tensor:  # fmt: skip
     """[ROWS, WIDTH] from row `first`. Rows from `end` and features from FEATURES read as 0."""
-    addresses = _tile_addresses(rows, first, ROWS, WIDTH)
-    present = tl.arange(0, WIDTH)[None, :] < FEATURES
-    if CHECK_ROWS:
-        tile = tl.load(addresses, present & (tl.arange(0, ROWS)[:, None] < end - first), 0.0)
-    elif FEATURES < WIDTH:
-        tile = tl.load(addresses, present, 0.0)
+    if is_paged(rows):
+        ids = first + tl.arange(0, ROWS)
+        starts, found = look_up_rows(rows, ids, ids < end)
+        tile = load_features(starts[:, None], rows.feature_stride, found, 0, FEATURES, WIDTH, FEATURES < WIDTH)
     else:
-        tile = tl.load(addresses)
+        addresses = _tile_addresses(rows, first, ROWS, WIDTH)
+        present = tl.arange(0, WIDTH)[None, :] < FEATURES
+        if CHECK_ROWS:
+            tile = tl.load(addresses, present & (tl.arange(0, ROWS)[:, None] < end - first), 0.0)
+        elif FEATURES < WIDTH:
+            tile = tl.load(addresses, present, 0.0)
+        else:
+            tile = tl.load(addresses)
     return tile
 
 
@@ -60,8 +100,12 @@ def store_tile(
 
 @triton.jit
 def row_addresses(rows: Rows, ids: tl.tensor) -> tl.tensor:
-    """Where each of the rows `ids` begins."""
-    return rows.base + ids.to(tl.int64) * rows.row_stride
+    """Where each of the rows `ids` begins. In pages, those are slots."""
+    if is_paged(rows):
+        addresses = _at_slots(rows, ids)
+    else:
+        addresses = rows.base + ids.to(tl.int64) * rows.row_stride
+    return addresses
 
 
 @triton.jit

@@ -175,6 +175,18 @@ def visible(band: Band, rows: tl.tensor, start: tl.tensor, stop: tl.tensor, lane
 
 
 @triton.jit
+def list_of_row(
+    id_base: tl.tensor, token_stride: tl.tensor, list_stride: tl.tensor, id_stride: tl.tensor,
+    ends: tl.tensor, end_stride: tl.tensor, slots: tl.tensor, key_tokens: tl.tensor,
+    token: tl.tensor, group: tl.tensor,
+) -> IdList:  # fmt: skip
+    """To the list, the keys stop at the token's end. `token` and `group` are int64."""
+    if ends is not None:
+        key_tokens = tl.minimum(tl.maximum(tl.load(ends + token * end_stride), 0), key_tokens).to(tl.int32)
+    return IdList(id_base + (token * token_stride + group * list_stride), id_stride, slots, key_tokens)
+
+
+@triton.jit
 def ids_at(listed: IdList, slots: tl.tensor) -> tl.tensor:
     return tl.load(listed.base + slots.to(tl.int64) * listed.stride, slots < listed.end, -1)
 
@@ -189,6 +201,16 @@ def load_ids(listed: IdList, first: tl.tensor, COUNT: tl.constexpr) -> tuple[tl.
     """The ids in COUNT slots from `first`, and which of them name a key."""
     ids = ids_at(listed, first + tl.arange(0, COUNT))
     return ids, names_a_key(listed, ids)
+
+
+@triton.jit
+def keys_at(listed: IdList, first: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The keys in COUNT *places* from `first`, and which of them the row sees. An id stands for BLOCK places."""
+    places = first + tl.arange(0, COUNT)
+    slots, offsets = places // BLOCK, places % BLOCK
+    ids = ids_at(listed, slots)
+    keys = ids.to(tl.int32) + offsets
+    return keys, names_a_key(listed, ids) & (keys < listed.key_tokens)
 
 
 @triton.jit

@@ -35,6 +35,7 @@ def attention(
     return_lse: bool = False,
     query_chunk_size: int = 512,
     deterministic: bool = False,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> TensorOrPair:
     """`longspan.attention`, taking and returning this rank's rows.
@@ -55,6 +56,7 @@ def attention(
         return_lse: also return each row's log-sum-exp.
         query_chunk_size: the query rows that the reference scores at once.
         deterministic: ask for bitwise repeatable gradients.
+        batch_invariant: give a row the same bits in any batch: in training, in prefill and in decoding.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
@@ -65,7 +67,8 @@ def attention(
     peers = checked_peers(sharding, q=q, k=k, v=v)
     operator = partial(
         api.attention, scale=scale, causal=causal, window=window, softcap=softcap, return_lse=return_lse,
-        query_chunk_size=query_chunk_size, deterministic=deterministic, backend=backend,
+        query_chunk_size=query_chunk_size, deterministic=deterministic, batch_invariant=batch_invariant,
+        backend=backend,
     )  # fmt: skip
     with rehearsal():
         operator(q[:0], k[:0], v[:0], sink=sink)

@@ -33,6 +33,7 @@ def select_topk(
     query_chunk_size: int | None = None,
     workspace_bytes: int = select_api.WORKSPACE_BYTES,
     return_scores: bool = False,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> TensorOrPair:
     """`longspan.select_topk`, taking and returning this rank's rows.
@@ -50,6 +51,7 @@ def select_topk(
         query_chunk_size: the most rows to score at once.
         workspace_bytes: caps the selector's temporary memory. The gathered keys come on top.
         return_scores: also return the chosen keys' scores.
+        batch_invariant: give a row the same bits in any batch: in training, in prefill and in decoding.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
@@ -59,7 +61,7 @@ def select_topk(
     peers = checked_peers(sharding, q=q, k=k, weights=weights, starts=starts, ends=ends, **scales)
     operator = partial(
         select_api.select_topk, topk=topk, scale=scale, query_chunk_size=query_chunk_size,
-        workspace_bytes=workspace_bytes, return_scores=return_scores, backend=backend,
+        workspace_bytes=workspace_bytes, return_scores=return_scores, batch_invariant=batch_invariant, backend=backend,
     )  # fmt: skip
     with rehearsal():
         operator(q[:0], k[:0], weights[:0], starts[:0], ends[:0], **_no_rows(scales))
@@ -82,6 +84,7 @@ def sparse_mla(
     sink: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> TensorOrPair:
     """`longspan.sparse_mla`, taking and returning this rank's rows.
@@ -96,6 +99,7 @@ def sparse_mla(
         sink: `[n, H]` or `[H]`, whole on every rank. Its gradients sum over ranks to the true one.
         return_lse: also return each row's log-sum-exp.
         deterministic: ask for bitwise repeatable gradients.
+        batch_invariant: give a row the same bits in any batch: in training, in prefill and in decoding.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
@@ -104,7 +108,7 @@ def sparse_mla(
     peers = checked_peers(sharding, q=q, kv=kv, indices=indices)
     operator = partial(
         mla_api.sparse_mla, scale=scale, value_dim=value_dim, sink=sink, return_lse=return_lse,
-        deterministic=deterministic, backend=backend,
+        deterministic=deterministic, batch_invariant=batch_invariant, backend=backend,
     )  # fmt: skip
     with rehearsal():
         operator(q[:0], kv[:0], indices[:0])

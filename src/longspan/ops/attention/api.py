@@ -3,28 +3,19 @@
 import torch
 from torch import Tensor
 
-from longspan.core.backends import MAX_TOKENS, check_backend
-from longspan.core.checks import (
-    FLOATS,
-    INDICES,
-    check_flag,
-    check_int,
-    check_not_empty,
-    check_tensor,
-    checked_float,
-)
+from longspan.core.backends import MAX_TOKENS
+from longspan.core.checks import FLOATS, INDICES, check_flag, check_tensor
 from longspan.core.hints import TensorOrPair
 from longspan.core.offsets import check_offsets
 from longspan.core.replay import replayed
-from longspan.core.sinks import checked_sink
 from longspan.ops.attention import library
+from longspan.ops.attention.checks import check_queries, check_values, checked_logits, checked_reach, checked_switches
 from longspan.ops.attention.plan import RangePlan, plan_ranges
-from longspan.ops.attention.problem import Problem
+from longspan.ops.attention.problem import NO_PLAN, Problem
 from longspan.ops.offsets.api import ordered_pair
 
 __all__ = ["RangePlan", "attention", "plan_ranges", "range_attention"]
 
-_NO_PLAN = (None, None, None, None)
 _NO_BOUNDS = (None, 0, "")
 
 
@@ -45,6 +36,7 @@ def attention(
     return_lse: bool = False,
     query_chunk_size: int = 512,
     deterministic: bool = False,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> TensorOrPair:
     """Exact softmax attention over packed sequences.
@@ -64,21 +56,21 @@ def attention(
         return_lse: also return each row's log-sum-exp.
         query_chunk_size: the query rows that the reference scores at once.
         deterministic: ask for bitwise repeatable gradients.
+        batch_invariant: give a row the same bits in any batch: in training, in prefill and in decoding.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
         `out [Tq, H, Dv]`; with `return_lse`, also the float32 log-sum-exp `[Tq, H]`, sinks included.
     """
     _check_operands(q, k, v)
-    sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
-    return_lse, query_chunk_size, deterministic = _checked_switches(
-        return_lse, query_chunk_size, deterministic, backend
-    )
-    left, right = _reach(causal, window)
+    sink, scale, softcap = checked_logits(q, sink, scale, softcap)
+    return_lse, query_chunk_size, deterministic = checked_switches(return_lse, query_chunk_size, deterministic, backend)
+    left, right = checked_reach(causal, window)
+    batch_invariant = check_flag("batch_invariant", batch_invariant)
     query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans, backend)
     problem = Problem(
-        q, k, v, sink, query_offsets, key_bounds, *_NO_PLAN,
-        scale, softcap, left, right, query_chunk_size, deterministic, backend,
+        q, k, v, sink, query_offsets, key_bounds, None, *NO_PLAN,
+        scale, softcap, left, right, query_chunk_size, deterministic, batch_invariant, backend,
     )  # fmt: skip
     out, lse = library.attention(problem)
     return (out, lse) if return_lse else out
@@ -120,13 +112,11 @@ def range_attention(
     check_tensor("k", k, ("tokens", "heads", "dim"), FLOATS)
     _check_operands(q, k, v)
     _check_plan(plan, q, k)
-    sink, scale, softcap = _checked_logits(q, sink, scale, softcap)
-    return_lse, query_chunk_size, deterministic = _checked_switches(
-        return_lse, query_chunk_size, deterministic, backend
-    )
+    sink, scale, softcap = checked_logits(q, sink, scale, softcap)
+    return_lse, query_chunk_size, deterministic = checked_switches(return_lse, query_chunk_size, deterministic, backend)
     problem = Problem(
-        q, k, v, sink, None, None, *plan.by_query, *plan.by_key,
-        scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, backend,
+        q, k, v, sink, None, None, None, *plan.by_query, *plan.by_key,
+        scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, False, backend,
     )  # fmt: skip
     out, lse = library.attention(problem)
     return (out, lse) if return_lse else out
@@ -144,48 +134,11 @@ def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:
         check_tensor("plan", entries, ("entries", 2), (torch.int32,), q.device)
 
 
-def _checked_logits(
-    q: Tensor, sink: Tensor | None, scale: float | None, softcap: float | None
-) -> tuple[Tensor | None, float, float]:
-    """Kernels divide by scale and softcap in float32, so an extreme value is replaced by a safe one that acts alike."""
-    sink = checked_sink(sink, q.shape[1], q.device)
-    scale = q.shape[2] ** -0.5 if scale is None else checked_float("scale", scale)
-    softcap = 0.0 if softcap is None else checked_float("softcap", softcap)
-    return sink, 0.0 if -1e-37 < scale < 1e-37 else scale, max(softcap, 1e-20) if 0 < softcap < 1e20 else 0.0
-
-
-def _checked_switches(
-    return_lse: bool, query_chunk_size: int, deterministic: bool, backend: str | None
-) -> tuple[bool, int, bool]:
-    check_backend(backend)
-    query_chunk_size = check_int("query_chunk_size", query_chunk_size, 1)
-    return check_flag("return_lse", return_lse), query_chunk_size, check_flag("deterministic", deterministic)
-
-
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
-    check_tensor("q", q, ("tokens", "heads", "dim"), FLOATS)
-    check_not_empty("q", q, 1, 2)
-    (_, heads, dim), dtypes, device = q.shape, (q.dtype,), q.device
+    check_queries(q)
     tokens = ("batch", "slots") if isinstance(k, Tensor) and k.dim() == 4 else ("tokens",)
-    check_tensor("k", k, (*tokens, "heads", dim), dtypes, device)
-    *leading, key_heads, _ = k.shape
-    check_tensor("v", v, (*leading, key_heads, "dim"), dtypes, device)
-    check_not_empty("k", k, -2)
-    check_not_empty("v", v, -1)
-    if heads % key_heads:
-        raise ValueError(f"q's heads must be a multiple of k's {key_heads} heads, got {heads}")
-
-
-def _reach(causal: bool, window: tuple[int, int] | None) -> tuple[int, int]:
-    """How far a query sees to the left and right of its own position."""
-    causal = check_flag("causal", causal)
-    if window is None:
-        return MAX_TOKENS, 0 if causal else MAX_TOKENS
-    if not isinstance(window, tuple | list) or len(window) != 2:
-        raise TypeError(f"window must be None or a (left, right) pair, got {window!r}")
-    window = check_int("window[0]", window[0], -1), check_int("window[1]", window[1], -1)
-    left, right = (MAX_TOKENS if side == -1 else min(side, MAX_TOKENS) for side in window)
-    return left, 0 if causal else right
+    check_tensor("k", k, (*tokens, "heads", q.shape[2]), (q.dtype,), q.device)
+    check_values(q, "k", k, "v", v)
 
 
 def _sequences(

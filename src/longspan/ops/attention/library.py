@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from longspan.core.backends import MAX_TOKENS, limit_obstacle
-from longspan.core.kernels import Kernel, Table, adds_in_any_order
+from longspan.core.kernels import Kernel, Reason, Table, adds_in_any_order
 from longspan.core.operator import Backward, Operator
 from longspan.core.precision import compute_dtype
 from longspan.core.sinks import sink_gradient
@@ -21,7 +21,7 @@ def _portable_limits(problem: Problem) -> str | None:
     q, v = problem.q, problem.v
     return triton_obstacle(q) or limit_obstacle(
         ("a head dim", max(q.shape[-1], v.shape[-1]), 256),
-        ("a token count", max(q.shape[0], v.shape[-3]), MAX_TOKENS - 1),
+        ("a token count", max(q.shape[0], problem.key_tokens), MAX_TOKENS - 1),
     )
 
 
@@ -36,6 +36,10 @@ def _hopper_limits(problem: Problem) -> str | None:
         return f"it takes a positive scale, got {problem.scale}"
     most = max(q.shape[:-1].numel(), v.shape[:-1].numel()) * max(dim, value_dim)
     return limit_obstacle(("a tensor's element count", most, 2**34 - 16))  # TMA counts 16-byte units in an int32
+
+
+def _varies_with_the_batch(problem: Problem) -> str | None:
+    return "its rounding depends on the batch, and the call is batch-invariant" if problem.batch_invariant else None
 
 
 def _not_decoding(problem: Problem) -> str | None:
@@ -67,13 +71,26 @@ def _tiny(problem: Problem) -> str | None:
     return None
 
 
+def _variable(*reasons: Reason) -> Reason:
+    """The `gives_way` of a forward kernel that is not batch-invariant."""
+    return lambda problem: next(filter(None, (reason(problem) for reason in (_varies_with_the_batch, *reasons))), None)
+
+
 PORTABLE, HOPPER = (_portable_limits,), (_portable_limits, _hopper_limits)
 FORWARD = Table(
     "attention",
     __package__,
-    Kernel("triton_decode", "triton", PORTABLE, _not_decoding),
-    Kernel("hopper_forward", "hopper", HOPPER, lambda problem: _narrow_or_empty(problem) or _tiny(problem)),
-    Kernel("triton_forward", "triton", PORTABLE),
+    Kernel("triton_decode", "triton", PORTABLE, _variable(_not_decoding)),
+    Kernel("hopper_forward", "hopper", HOPPER, _variable(_narrow_or_empty, _tiny)),
+    Kernel("triton_forward", "triton", PORTABLE, _variable()),
+    Kernel("triton_invariant", "triton", PORTABLE),
+)
+PAGED = Table(
+    "paged.attention",
+    __package__,
+    Kernel("triton_decode", "triton", PORTABLE, _variable()),
+    Kernel("triton_invariant", "triton", PORTABLE),
+    also={"hopper": HOPPER},
 )
 BACKWARD = Table(
     "attention",
@@ -89,7 +106,7 @@ def _outputs(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    kernel = FORWARD.module_for(problem)
+    kernel = (FORWARD if problem.table is None else PAGED).module_for(problem)
     out, lse = _outputs(problem)
     kernel.forward(problem, out, lse)
     return out, lse
@@ -103,3 +120,4 @@ def _backward(problem: Problem, grad_out: Tensor, grad_lse: Tensor, out: Tensor,
 attention = Operator(
     "attention", _forward, _outputs, FORWARD, Backward(_backward, BACKWARD, ("q", "k", "v", "sink"), ("out", "lse"))
 )
+paged_attention = Operator("paged_attention", _forward, _outputs, PAGED)

@@ -8,15 +8,17 @@ from torch import Tensor
 from longspan.ops.attention.plan import Schedule
 
 NARROW_WINDOW = 512  # a window of fewer keys gets smaller tiles
+NO_PLAN = (None, None, None, None)
 
 
 class Problem(NamedTuple):
     q: Tensor  # [Tq, H, D]
-    k: Tensor  # packed [Tk, Hkv, D] or padded [B, T, Hkv, D]
+    k: Tensor  # packed [Tk, Hkv, D], padded [B, T, Hkv, D], or with a table paged [pages, P, Hkv, D]
     v: Tensor
     sink: Tensor | None  # [n, H]
     query_offsets: Tensor | None  # [B + 1], ordered and in bounds; None for one sequence
-    key_bounds: Tensor | None  # packed: offsets [B + 1]; padded: spans [B, 2]; None for all keys
+    key_bounds: Tensor | None  # packed: offsets [B + 1]; padded or paged: spans [B, 2]; None for all keys
+    table: Tensor | None  # [B, width], resolved as in `ops/pages`
     query_tasks: Tensor | None  # these four are a plan, which excludes offsets, padded keys and windows
     query_entries: Tensor | None
     key_tasks: Tensor | None
@@ -27,6 +29,7 @@ class Problem(NamedTuple):
     right: int
     query_chunk_size: int
     deterministic: bool
+    batch_invariant: bool
     backend: str | None
 
     @property
@@ -44,6 +47,11 @@ class Problem(NamedTuple):
     @property
     def padded(self) -> bool:
         return self.k.dim() == 4
+
+    @property
+    def key_tokens(self) -> int:
+        """All of them if they are packed, and otherwise the room that each sequence has."""
+        return self.k.shape[-3] * (1 if self.table is None else self.table.shape[1])
 
     @property
     def narrow(self) -> bool:

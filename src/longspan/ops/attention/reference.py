@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.core.precision import compute_dtype, exact_matmul
+from longspan.core.pages import read_tokens
+from longspan.core.precision import compute_dtype, exact_matmul, fresh_copy
 from longspan.core.sinks import merged_sink, sink_share, softmax_share
 from longspan.ops.attention.plan import TILE, Schedule
 from longspan.ops.attention.problem import Problem
@@ -100,13 +101,23 @@ def _softmax(problem: Problem, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tens
     return weights.div_(total), top + total.log(), squashed
 
 
+def _keys_of(problem: Problem, chunk: Chunk, cache: Tensor) -> Tensor:
+    if problem.table is None:
+        return cache[chunk.keys]
+    sequence, tokens = chunk.keys
+    assert isinstance(tokens, slice)
+    return read_tokens(cache, problem.table[sequence], tokens, cache.dtype)
+
+
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    if problem.batch_invariant:  # a chunk is then one row, with exactly the keys that it sees
+        problem = problem._replace(query_chunk_size=1)
     sink = merged_sink(problem.sink, lse.dtype)
     out.zero_()
     lse[:] = -torch.inf if sink is None else sink
     for chunk in _chunks(problem):
-        q = _by_head(problem, problem.q[chunk.rows])
-        k, v = _by_head(problem, problem.k[chunk.keys]), _by_head(problem, problem.v[chunk.keys])
+        operands = problem.q[chunk.rows], _keys_of(problem, chunk, problem.k), _keys_of(problem, chunk, problem.v)
+        q, k, v = (_by_head(problem, fresh_copy(x) if problem.batch_invariant else x) for x in operands)
         probabilities, chunk_lse, _ = _softmax(problem, chunk, q, k)
         out[chunk.rows] = _by_token(_times_shared(probabilities, v))
         lse[chunk.rows] = _by_token(chunk_lse)[..., 0]

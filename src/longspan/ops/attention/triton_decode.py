@@ -1,8 +1,10 @@
-"""The decoding kernel, for a few queries against many keys.
+"""The decoding kernel, for a few queries against many keys, and for paged keys.
 
 A tile's rows are (query, head) pairs of one key head, so the heads of a group read their keys once. Long sequences'
 keys are split among programs, as `triton_shares.py` decides.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,7 +13,7 @@ from torch import Tensor
 from longspan.core.sinks import sink_for_kernel
 from longspan.device.launch import ceil_div, padded, target_of
 from longspan.device.maths import INFINITY
-from longspan.device.storage import pair_addresses, span_of, tokens_in_span
+from longspan.device.storage import Span, Strided, pair_addresses, span_of, tokens_in_span
 from longspan.device.tiles import load_features, store_rows, width_for
 from longspan.device.visits import part_of, step_columns, step_count
 from longspan.ops.attention import configs
@@ -37,6 +39,31 @@ from longspan.ops.attention.triton_tasks import (
     locate_walk,
     query_work,
 )
+
+
+class Pairs(NamedTuple):
+    """What each row of a tile stands for."""
+
+    token: tl.tensor
+    head: tl.tensor
+    real: tl.tensor
+
+
+@triton.jit
+def pairs_of(
+    queries: Span, rows: tl.tensor, end: tl.tensor, head_tile: tl.tensor, group: tl.tensor, HEADS: tl.constexpr
+) -> Pairs:
+    """`rows` has each query HEADS times, for some members of a key head's group. Those from `end` on are not real."""
+    group_tiles = tl.cdiv(group, HEADS)
+    member = head_tile % group_tiles * HEADS + tl.arange(0, rows.shape[0]) % HEADS
+    real = (rows < end) & (member < group)
+    return Pairs(queries.start + rows, (head_tile // group_tiles * group + member).to(tl.int64), real)
+
+
+@triton.jit
+def load_pairs(q: Strided, pairs: Pairs, DIM: tl.constexpr) -> tl.tensor:
+    starts = pair_addresses(q, pairs.token, pairs.head)[:, None]
+    return load_features(starts, q.feature_stride, pairs.real, 0, DIM, width_for(DIM))
 
 
 @triton.jit(do_not_specialize=[*COUNTS, "lone_splits"])
@@ -77,11 +104,9 @@ def _decode_kernel(
     # Each row of the tile is a query, and a member of the key head's group.
     key_head = head_tile // group_tiles
     rows = task.first + tl.arange(0, QUERIES * HEADS) // HEADS
-    member = head_tile % group_tiles * HEADS + tl.arange(0, QUERIES * HEADS) % HEADS
-    real = (rows < task.rows.length) & (member < group)
-    token, head = task.rows.start + rows, (key_head * group + member).to(tl.int64)
-    query_rows = pair_addresses(operands.q, token, head)[:, None]
-    query_tile = load_features(query_rows, operands.q.feature_stride, real, 0, DIM, width_for(DIM))
+    pairs = pairs_of(task.rows, rows, task.rows.length, head_tile, group, HEADS)
+    token, head, real = pairs
+    query_tile = load_pairs(operands.q, pairs, DIM)
     k, v = tokens_in_span(operands.k, keys, key_head), tokens_in_span(operands.v, keys, key_head)
 
     state = empty_state(QUERIES * HEADS, VALUE_DIM)
@@ -114,27 +139,37 @@ def _decode_kernel(
         tl.store(partial_lse + places, row_lse, real)
 
 
+def tile_choices(problem: Problem) -> tuple[configs.Decoding, ...]:
+    q = problem.q
+    dim = max(q.shape[-1], problem.v.shape[-1])
+    return configs.decoding_for(target_of(q.device).architecture, q.element_size(), dim)
+
+
+def divide_tile(problem: Problem, config: configs.Decoding) -> tuple[configs.Tiles, int, int]:
+    """Its rows as queries and heads, and how many such tiles of heads a token has."""
+    key_heads = problem.k.shape[-2]
+    group = problem.q.shape[1] // key_heads
+    tile_heads = min(padded(group, 1), config.rows)
+    tiles = configs.Tiles(config.rows // tile_heads, config.keys, config.warps, config.stages)
+    return tiles, tile_heads, key_heads * ceil_div(group, tile_heads)
+
+
 def _tile_for(problem: Problem, group: int) -> configs.Decoding:
     """The smallest tile that holds the mean sequence's pairs.
 
     The smallest of all is slow on a prefill, so it serves only where the batch cannot hide one.
     """
     q, sequences = problem.q, problem.sequences
-    dim = max(q.shape[-1], problem.v.shape[-1])
-    smallest, *others = choices = configs.decoding_for(target_of(q.device).architecture, q.element_size(), dim)
+    smallest, *others = choices = tile_choices(problem)
     if padded(group, 1) * max(q.shape[0] - sequences + 1, 1) <= smallest.rows:
         return smallest
-    pairs = padded(group, 1) * ceil_div(q.shape[0], sequences)
+    pairs = padded(group, 1) * ceil_div(q.shape[0], max(sequences, 1))
     return next((each for each in others if pairs <= each.rows), choices[-1])
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    key_heads = problem.k.shape[-2]
-    group = out.shape[1] // key_heads
-    config = _tile_for(problem, group)
-    tile_heads = min(padded(group, 1), config.rows)
-    tiles = configs.Tiles(config.rows // tile_heads, config.keys, config.warps, config.stages)
-    head_tiles = key_heads * ceil_div(group, tile_heads)
+    config = _tile_for(problem, out.shape[1] // problem.k.shape[-2])
+    tiles, tile_heads, head_tiles = divide_tile(problem, config)
 
     # Split only until the GPU is full. The partial results then have a bounded size, whatever the lengths are.
     wanted = config.programs_per_processor * target_of(out.device).processors // head_tiles

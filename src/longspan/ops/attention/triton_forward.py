@@ -48,8 +48,9 @@ def attend_tile(
     state: State, scoring: Scoring, query_tile: tl.tensor, k: Rows, v: Rows,
     band: Band, rows: tl.tensor, start: tl.tensor, stop: tl.tensor,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, POSITIVE_SCALE: tl.constexpr, EDGE: tl.constexpr,
+    hides_any: tl.tensor = True,
 ) -> State:  # fmt: skip
-    """The state after the tile of keys `start..stop`. Only an EDGE tile is masked."""
+    """The state after the tile of keys `start..stop`. Only an EDGE tile is masked, and only if it `hides_any` key."""
     key_tile = load_tile(k, start, stop, KEYS, DIM, query_tile.shape[1], EDGE)
     scores = fast_dot(query_tile, key_tile.T)
     to_base2 = scoring.scale * LOG2_E
@@ -57,7 +58,7 @@ def attend_tile(
         scores, to_base2 = tanh(scores * (scoring.scale / scoring.softcap)), scoring.softcap * LOG2_E
     elif not POSITIVE_SCALE:  # the softmax takes the maximum before it applies its factor, which must be positive
         scores, to_base2 = scores * scoring.scale, LOG2_E
-    if EDGE:
+    if EDGE and hides_any:
         scores = tl.where(visible(band, rows, start, stop, tl.arange(0, KEYS)), scores, -INFINITY)
     weights, rescale, running_max, running_sum = advance_softmax(scores, to_base2, state.running_max, state.running_sum)
     value_tile = load_tile(v, start, stop, KEYS, VALUE_DIM, state.output.shape[1], EDGE)

@@ -138,7 +138,7 @@ def partial_place(place: Place, query: tl.tensor, head: tl.tensor, heads: tl.ten
 def share_out(problem: Problem, wanted: int, tile_queries: int) -> Shares | None:
     """Aims for `wanted` pieces in all. None if the shapes alone show that no sequence would be split."""
     q, k, (tokens, heads, _) = problem.q, problem.k, problem.q.shape
-    most_splits = min(wanted, min(k.shape[-3], tokens + problem.left) // LEAST_SHARE, MOST_SPLITS)
+    most_splits = min(wanted, min(problem.key_tokens, tokens + problem.left) // LEAST_SHARE, MOST_SPLITS)
     lone = problem.query_offsets is None and problem.key_bounds is None
     if lone:
         most_splits = min(most_splits, wanted // ceil_div(tokens, tile_queries))
@@ -151,7 +151,7 @@ def share_out(problem: Problem, wanted: int, tile_queries: int) -> Shares | None
     launch(
         _ledger_kernel, 1, q.device, ledger, wanted, tile_queries,
         packing_of(q, problem.query_offsets), packing_of(k, problem.key_bounds),
-        problem.sequences, tokens, k.shape[-3], problem.left, LEAST_SHARE, MOST_SPLITS, BLOCK, num_warps=16,
+        problem.sequences, tokens, problem.key_tokens, problem.left, LEAST_SHARE, MOST_SPLITS, BLOCK, num_warps=16,
     )  # fmt: skip
     partials = min(wanted * min(tile_queries, tokens), tokens * most_splits) * heads
     partial_lse = q.new_empty(partials, dtype=torch.float32)

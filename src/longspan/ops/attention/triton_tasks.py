@@ -4,7 +4,7 @@ A task is one tile of rows of one sequence. Its walk is the tiles of columns tha
 steps, so that a program with a spare slot can return in between.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,9 +17,11 @@ from longspan.device.storage import (
     Strided,
     locate_slot,
     packing_of,
+    paged,
     slot_count,
     span_of,
     strided,
+    through_a_table,
     within_offsets,
 )
 from longspan.device.visits import (
@@ -42,7 +44,7 @@ assert TILE == PLAN_TILE.value  # plans are built without Triton, so they cannot
 
 class Operands(NamedTuple):
     q: Strided
-    k: Strided
+    k: Strided  # or, in the kernels that read pages, `Paged`
     v: Strided
     queries: Packing
     keys: Packing
@@ -159,10 +161,11 @@ def key_work(problem: Problem, tile: int) -> tuple[int, Plan | None]:
 def shared_arguments(problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> tuple[object, ...]:
     """The arguments from `operands` to `right`. The tensors are the problem's own, or copies of them."""
     queries, keys = packing_of(q, problem.query_offsets), packing_of(k, problem.key_bounds)
-    (tokens, heads, _), key_shape = q.shape, k.shape
+    tokens, heads, _ = q.shape
+    caches: list[Any] = [strided(x) if problem.table is None else paged(x, problem.table) for x in (k, v)]
     return (
-        Operands(strided(q), strided(k), strided(v), queries, keys),
-        problem.sequences, tokens, key_shape[-3], heads, heads // key_shape[-2],
+        Operands(strided(q), caches[0], caches[1], queries, keys),
+        problem.sequences, tokens, problem.key_tokens, heads, heads // k.shape[-2],
         Scoring(problem.scale, problem.softcap or None), problem.left, problem.right,
     )  # fmt: skip
 
@@ -177,8 +180,9 @@ def launch_on(
 ) -> None:
     """Launch a portable kernel, whose `own` arguments are followed by those that all share."""
     q, k, v = problem.q, problem.k, problem.v
+    stages = tiles.stages if problem.table is None else through_a_table(tiles.stages)
     launch(
         kernel, programs, q.device, *own, *shared_arguments(problem, q, k, v),
         q.shape[-1], v.shape[-1], tiles.queries, tiles.keys,
-        num_warps=tiles.warps, num_stages=tiles.stages, **constants,
+        num_warps=tiles.warps, num_stages=stages, **constants,
     )  # fmt: skip

@@ -1,28 +1,17 @@
 """The top-k selector and its ranges: signatures and validation."""
 
-import torch
 from torch import Tensor
 
-from longspan.core.backends import check_backend
-from longspan.core.checks import (
-    FLOATS,
-    INDICES,
-    check_flag,
-    check_int,
-    check_not_empty,
-    check_tensor,
-    checked_float,
-)
+from longspan.core.checks import INDICES, check_tensor
 from longspan.core.hints import TensorOrPair
 from longspan.core.offsets import INT32_MAX
 from longspan.core.replay import replayed
 from longspan.ops.offsets.api import causal_ranges
 from longspan.ops.select import library
+from longspan.ops.select.checks import WORKSPACE_BYTES, check_queries, checked_key_scales, checked_options
 from longspan.ops.select.problem import Problem
 
 __all__ = ["WORKSPACE_BYTES", "causal_ranges", "select_topk"]
-
-WORKSPACE_BYTES = 256 * 2**20
 
 
 @replayed
@@ -39,6 +28,7 @@ def select_topk(
     query_chunk_size: int | None = None,
     workspace_bytes: int = WORKSPACE_BYTES,
     return_scores: bool = False,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> TensorOrPair:
     """Each query's `topk` best keys by `sum_h weights[t, h] * relu(scale * q[t, h].k[j])`, exactly.
@@ -57,35 +47,24 @@ def select_topk(
         query_chunk_size: the most rows to score at once.
         workspace_bytes: caps all temporary memory.
         return_scores: also return the chosen keys' scores.
+        batch_invariant: give a row the same ids and scores in any batch: in training, in prefill and in decoding.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
         int32 ids `[S, 1, topk]`: `min(topk, range length)` in ascending order, then -1. With
         `return_scores`, also their float32 scores, `-inf` at padding.
     """
-    check_tensor("q", q, ("tokens", "heads", "dim"), (*FLOATS, torch.float8_e4m3fn))
-    check_not_empty("q", q, 1, 2)
-    tokens, heads, dim = q.shape
+    check_queries(q, weights)
+    tokens, _, dim = q.shape
     check_tensor("k", k, ("keys", dim), (q.dtype,), q.device)
-    check_tensor("weights", weights, (tokens, heads), FLOATS, q.device)
     check_tensor("starts", starts, (tokens,), INDICES, q.device, or_cpu=True)
     check_tensor("ends", ends, (tokens,), INDICES, q.device, or_cpu=True)
     if k.shape[0] > INT32_MAX:
         raise ValueError(f"k must have at most {INT32_MAX} keys, as ids are int32, got {k.shape[0]}")
-    if k_scale is not None:
-        check_tensor("k_scale", k_scale, (k.shape[0],), FLOATS, q.device)
-        k_scale = k_scale.detach()
-    topk = check_int("topk", topk, 1)
-    if query_chunk_size is not None:
-        query_chunk_size = check_int("query_chunk_size", query_chunk_size, 1)
-    workspace_bytes = check_int("workspace_bytes", workspace_bytes, 0)
-    return_scores = check_flag("return_scores", return_scores)
-    check_backend(backend)
-    scale = dim**-0.5 if scale is None else checked_float("scale", scale, positive=True)
-
-    problem = Problem(
-        q.detach(), k.detach(), weights.detach(), starts, ends, k_scale,
-        topk, scale, query_chunk_size, workspace_bytes, return_scores, backend,
-    )  # fmt: skip
+    k_scale = checked_key_scales(k_scale, k)
+    options = checked_options(
+        dim, topk, scale, query_chunk_size, workspace_bytes, return_scores, batch_invariant, backend
+    )
+    problem = Problem(q.detach(), k.detach(), weights.detach(), starts, ends, k_scale, None, *options)
     ids, scores = library.select_topk(problem)
-    return (ids, scores) if return_scores else ids
+    return (ids, scores) if problem.return_scores else ids

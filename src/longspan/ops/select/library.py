@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from longspan.core import pages
 from longspan.core.backends import MAX_TOKENS, limit_obstacle
 from longspan.core.kernels import REFERENCE, Kernel, Table
 from longspan.core.offsets import upload
@@ -19,7 +20,7 @@ def _portable_limits(problem: Problem) -> str | None:
         ("a head count", q.shape[1], 128),
         ("a head dim", q.shape[2], 256),
         ("topk", problem.topk, 4096),
-        ("a token count", max(q.shape[0], problem.k.shape[0]), MAX_TOKENS - 1),
+        ("a token count", max(q.shape[0], problem.keys), MAX_TOKENS - 1),
     )
 
 
@@ -44,12 +45,25 @@ def _with_ranges_uploaded(problem: Problem) -> Problem:
     return problem._replace(starts=upload(starts, device), ends=upload(ends, device), spent_bytes=spent)
 
 
+def _with_pages_opened(problem: Problem) -> Problem:
+    """The resolved table and ranges are temporary memory too."""
+    assert problem.table is not None
+    k, k_scale = problem.k, problem.k_scale
+    spent = sum(map(allocated, (problem.table.nbytes, 4 * len(problem.table) + 4, 2 * problem.starts.nbytes)))
+    if pages.is_quantised(k):
+        readable = pages.with_whole_words(k, dense_pages=True)
+        spent += 0 if readable is k else allocated(k.nbytes)
+        k, k_scale = pages.index_parts(readable)
+    return problem._replace(k=k, k_scale=k_scale, spent_bytes=spent)
+
+
 def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
     kernel = FORWARD.choose(problem)
     ids, scores = _outputs(problem)
-    if problem.q.shape[0] == 0 or problem.k.shape[0] == 0:
+    if problem.q.shape[0] == 0 or problem.k.shape[0] == 0 or problem.keys == 0:
         return ids.fill_(-1), scores.fill_(-torch.inf)
-    arguments = _with_ranges_uploaded(problem), ids, scores if problem.return_scores else None
+    problem = _with_ranges_uploaded(problem) if problem.table is None else _with_pages_opened(problem)
+    arguments = problem, ids, scores if problem.return_scores else None
     if kernel is REFERENCE:
         reference.select(*arguments)
     else:

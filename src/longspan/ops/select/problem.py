@@ -8,22 +8,33 @@ from torch import Tensor
 
 class Problem(NamedTuple):
     q: Tensor  # [S, H, D]
-    k: Tensor  # [Sk, D]
+    k: Tensor  # [Sk, D]. With a table, pages [pages, P, D], which are quantised bytes until a backend runs
     weights: Tensor  # [S, H]
     starts: Tensor  # [S], not yet clamped
     ends: Tensor
-    k_scale: Tensor | None  # [Sk]
+    k_scale: Tensor | None  # [Sk], or [pages, P]
+    table: Tensor | None  # [B, width], resolved as in `ops/pages`. Keys are numbered along its rows, laid end to end
     topk: int
     scale: float
     query_chunk_size: int | None
     workspace_bytes: int
     return_scores: bool
+    batch_invariant: bool
     backend: str | None
     spent_bytes: int = 0  # of the workspace, before the backend starts
 
     @property
     def device(self) -> torch.device:
         return self.q.device
+
+    @property
+    def keys(self) -> int:
+        return self.k.shape[0] if self.table is None else self.table.numel() * self.k.shape[1]
+
+    @property
+    def longest(self) -> int:
+        """The most keys that a row's range can hold."""
+        return self.k.shape[0] if self.table is None else self.table.shape[1] * self.k.shape[1]
 
     def chunk_rows(self, bytes_per_row: int, fixed_bytes: int = 0) -> int:
         """The most rows that a backend with these needs may take at once."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from longspan.core.chunks import chunks_of_ranges
+from longspan.core.pages import read_tokens
 from longspan.core.precision import compute_dtype, exact_matmul
 from longspan.ops.select.problem import Problem
 
@@ -12,16 +13,22 @@ MOST_ROWS = 512  # more would take memory and save no time
 _SORT_BYTES = 72  # per candidate: its score and id, their copies and the sort's own buffers
 
 
+def _of_keys(problem: Problem, tensor: Tensor, keys: slice, dtype: torch.dtype) -> Tensor:
+    if problem.table is not None:
+        return read_tokens(tensor, problem.table.view(-1), keys, dtype)
+    return tensor[keys].to(dtype, copy=problem.batch_invariant, memory_format=torch.contiguous_format)
+
+
 def _scores(problem: Problem, rows: Tensor, keys: slice) -> Tensor:
     dtype = compute_dtype(problem.q.dtype)
-    k = problem.k[keys].to(dtype)
+    k = _of_keys(problem, problem.k, keys, dtype)
     scores = k.new_zeros(len(rows), len(k))
     for head in range(problem.q.shape[1]):
         dots = exact_matmul(problem.q[rows, head].to(dtype), k.T)
         scores += dots.relu_().mul_(problem.weights[rows, head, None].to(dtype))
     scores *= problem.scale  # last, so that sums which tie exactly still tie
     if problem.k_scale is not None:
-        scores *= problem.k_scale[keys].to(dtype)
+        scores *= _of_keys(problem, problem.k_scale, keys, dtype)
     return scores
 
 
@@ -34,12 +41,18 @@ def _best(scores: Tensor, ids: Tensor, topk: int) -> tuple[Tensor, Tensor]:
     return scores.gather(1, in_order), ids.gather(1, in_order)
 
 
+def _slots_of(table: Tensor, pages: Tensor, ids: Tensor) -> Tensor:
+    size = pages.shape[1]
+    page = table.view(-1)[ids // size]
+    return (page * size + ids % size).masked_fill_((ids < 0) | (page < 0), -1)
+
+
 def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
-    dim, keys = problem.q.shape[2], len(problem.k)
-    block, kept = min(keys, KEY_BLOCK), min(keys, problem.topk)
+    dim, keys = problem.q.shape[2], problem.keys
+    block, kept = min(problem.longest, KEY_BLOCK), min(problem.longest, problem.topk)
     # An element of q or k takes 12 bytes: 4 as float32, and 8 if `exact_matmul` copies it to float64.
     step = problem.chunk_rows(_SORT_BYTES * (block + kept) + 12 * dim + 64, block * (12 * dim + 32) + 2**14)
-    step = min(step, MOST_ROWS)
+    step = 1 if problem.batch_invariant else min(step, MOST_ROWS)
 
     ids.fill_(-1)
     if scores is not None:
@@ -57,6 +70,6 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None) -> None:
                 kept,
             )
         found = best_ids.shape[1]
-        ids[rows, 0, :found] = best_ids
+        ids[rows, 0, :found] = best_ids if problem.table is None else _slots_of(problem.table, problem.k, best_ids)
         if scores is not None:
             scores[rows, 0, :found] = best_scores.masked_fill_(best_scores.isnan() | (best_ids < 0), -torch.inf)

@@ -1,8 +1,8 @@
 """Cutting a call into chunks of rows that fit the workspace, and each chunk into turns.
 
 The ranges are on the device, and the host never waits for them. So it starts by assuming that any row may span all the
-keys. A long call also has its ranges surveyed, and goes by the survey from the moment that it arrives. No id depends
-on the schedule.
+keys, or all of a sequence's pages. A long call also has its ranges surveyed, and goes by the survey from the moment
+that it arrives. No id depends on the schedule.
 """
 
 import bisect
@@ -61,19 +61,19 @@ class Schedule:
     """`teams` says whether the call may be scored by teams, and `tile` is the rows that its other kernel takes."""
 
     def __init__(self, problem: Problem, teams: bool, tile: int) -> None:
-        self.queries, self.keys, self.tile = problem.q.shape[0], problem.k.shape[0], tile
+        self.queries, self.keys, self.longest, self.tile = problem.q.shape[0], problem.keys, problem.longest, tile
         self.width = list_width(problem.topk)
         self.panel = GROUP * GROUP * self.width
-        self.all_keys = ceil_div(self.keys, 1024) * 1024
+        self.all_keys = ceil_div(self.longest, 1024) * 1024
         self.most_rows = min(problem.query_chunk_size or self.queries, self.queries)
 
         least = self._least_row_words(self.all_keys)
         self.words = least * problem.chunk_rows(4 * least)
         if self.queries <= DECODE_QUERIES:
-            teams &= self.queries > 1 and self.queries * self.keys > FEW_PAIRS
+            teams &= self.queries > 1 and self.queries * self.longest > FEW_PAIRS
         else:
             teams &= self.keys > FEW_KEYS
-        if teams or self.keys > self.panel:
+        if teams or self.longest > self.panel:
             allowed = (problem.workspace_bytes - problem.spent_bytes) // 512 * 128
             useful = LEDGER_WORDS + self.most_rows * self._row_words(self.all_keys, True)
             self.words = max(self.words, min(allowed, useful, AMPLE_WORDS))
@@ -125,7 +125,7 @@ class Schedule:
 
     def _most_turns(self) -> int:
         turn = self._blind_chunk(0)
-        return ceil_div(self.queries, turn.rows) * ceil_div(self.keys, turn.room)
+        return ceil_div(self.queries, turn.rows) * ceil_div(self.longest, turn.room)
 
     def wants_survey(self) -> bool:
         return self._most_turns() > FEW_TURNS and 2 * ceil_div(self.queries, TILE) <= self.words
@@ -135,7 +135,7 @@ class Schedule:
         while first < self.queries:
             turn = self._surveyed_chunk(first, survey) if survey and survey.has_arrived() else self._blind_chunk(first)
             yield turn
-            for number in range(1, ceil_div(self.keys, turn.room)):
+            for number in range(1, ceil_div(self.longest, turn.room)):
                 if survey and survey.has_arrived() and number * turn.room >= survey.longest(first, turn.rows):
                     break
                 yield turn._replace(number=number)
@@ -143,7 +143,7 @@ class Schedule:
 
     def wants_finish(self) -> bool:
         """Whether a captured call would lose much time to empty turns, if it proved to be decoding."""
-        return self.plans and self.keys > self.panel and self._most_turns() > 1
+        return self.plans and self.longest > self.panel and self._most_turns() > 1
 
     def turns_with_finish(self) -> Iterator[Turn]:
         """Chunks are sized for a batch that reads every key with four queries."""
@@ -155,6 +155,6 @@ class Schedule:
             rows = min(self._rows_that_fit(least, True, self.queries - first), most_rows)
             turn = self._first_turn(first, rows, self.all_keys, True)
             yield turn
-            if turn.room < self.keys:
+            if turn.room < self.longest:
                 yield turn._replace(number=1, finishes=True)
             first += rows

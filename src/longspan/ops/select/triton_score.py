@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from longspan.device.maths import INFINITY, dot, relu
-from longspan.device.storage import Strided, tokens_of_head
-from longspan.device.tiles import Rows, load_tile, row_addresses
+from longspan.device.storage import Paged, Strided, tokens_of_head
+from longspan.device.tiles import PagedRows, Rows, is_paged, load_tile, look_up_rows, row_addresses
 from longspan.ops.select.triton_tasks import (
     COUNTS,
     GROUP,
@@ -34,7 +34,7 @@ BAND = tl.constexpr(16)  # tiles of queries that run together, and share L2
 
 class Operands(NamedTuple):
     q: Strided
-    k: Strided
+    k: Strided | Paged
     weights: Rows  # [queries, heads]
 
 
@@ -46,9 +46,29 @@ class Factors(NamedTuple):
     scale: tl.tensor
 
 
+class PagedFactors(NamedTuple):
+    """`Factors` whose `k_scale` lies in pages, as the keys do."""
+
+    k_scale: tl.tensor
+    k_scale_stride: tl.tensor
+    scale: tl.tensor
+    page_stride: tl.tensor
+    page_bits: tl.tensor
+    table: tl.tensor
+
+
+@triton.jit
+def _scale_rows(factors: PagedFactors) -> PagedRows:
+    return PagedRows(factors.k_scale, factors.k_scale_stride, 0, factors.page_stride, factors.page_bits, factors.table)
+
+
 @triton.jit
 def key_scales(factors: Factors, key: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    return tl.load(factors.k_scale + key.to(tl.int64) * factors.k_scale_stride, key < keys, 0.0).to(tl.float32)
+    if is_paged(factors):
+        addresses, present = look_up_rows(_scale_rows(factors), key, key < keys)
+    else:
+        addresses, present = factors.k_scale + key.to(tl.int64) * factors.k_scale_stride, key < keys
+    return tl.load(addresses, present, 0.0).to(tl.float32)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longspan.device.launch import Series, ceil_div, launch, padded, target_of
-from longspan.device.storage import strided
+from longspan.device.storage import Paged, paged, strided, through_a_table
 from longspan.device.tiles import Rows
 from longspan.ops.select import configs
 from longspan.ops.select.configs import GROUP, LEDGER_ROWS, LEDGER_WORDS, STEP, TILE, WORDS
@@ -17,7 +17,8 @@ from longspan.ops.select.problem import Problem
 from longspan.ops.select.schedule import Schedule, Survey, Turn
 from longspan.ops.select.triton_finish import finish_kernel
 from longspan.ops.select.triton_plan import plan_kernel, survey_kernel
-from longspan.ops.select.triton_score import Factors, Operands, score_kernel
+from longspan.ops.select.triton_score import Factors, Operands, PagedFactors, score_kernel
+from longspan.ops.select.triton_slots import ids_to_slots
 from longspan.ops.select.triton_tasks import Ranges
 from longspan.ops.select.triton_teams import teams_kernel
 
@@ -35,7 +36,12 @@ def _is_aligned(tensor: Tensor) -> bool:
 def _suits_descriptors(problem: Problem) -> bool:
     """Whether TMA can read a head of the queries, and the keys, as whole tiles."""
     q, k = problem.q, problem.k
-    return q.stride(1) == q.shape[2] == padded(q.shape[2], 32) and _is_aligned(q) and _is_aligned(k)
+    return (
+        problem.table is None
+        and q.stride(1) == q.shape[2] == padded(q.shape[2], 32)
+        and _is_aligned(q)
+        and _is_aligned(k)
+    )
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -43,6 +49,16 @@ def _is_capturing(device: torch.device) -> bool:
         return False
     with torch.accelerator.device_index(device.index):
         return torch.cuda.is_current_stream_capturing()
+
+
+def _operands(problem: Problem) -> tuple[Operands, Factors | PagedFactors]:
+    k, k_scale, table, weights = problem.k, problem.k_scale, problem.table, problem.weights
+    keys = strided(k) if table is None else paged(k, table)
+    operands = Operands(strided(problem.q), keys, Rows(weights, *weights.stride()))
+    factors = Factors(k_scale, 1 if k_scale is None else k_scale.stride(-1), problem.scale)
+    if k_scale is None or not isinstance(keys, Paged):
+        return operands, factors
+    return operands, PagedFactors(*factors, k_scale.stride(0), keys.page_bits, table)
 
 
 def _series(kernel: object, device: torch.device, tiles: configs.Tiles) -> Series:
@@ -54,8 +70,8 @@ class Launcher:
     """The kernels and arguments that every turn of one call shares."""
 
     def __init__(self, problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -> None:
-        q, k, weights, k_scale = problem.q, problem.k, problem.weights, problem.k_scale
-        (queries, heads, dim), keys, size = q.shape, k.shape[0], q.element_size()
+        q, longest = problem.q, problem.longest
+        (queries, heads, dim), size = q.shape, q.element_size()
         self.problem, self.device, self.outputs, self.backend = problem, q.device, (ids, scores), backend
         architecture, self.processors = target_of(self.device)
         config, decoding = configs.config_for(architecture, size, dim), queries <= configs.DECODE_QUERIES
@@ -64,8 +80,11 @@ class Launcher:
         teams = config.decode if config.decode.queries <= 4 else None
         if teams and heads > MOST_TEAM_HEADS:
             teams = dataclasses.replace(teams, queries=1)
-        self.teams = teams if teams and (decoding or teams.queries == 4) else None
-        self.tiles = None if decoding and teams else config.decode if decoding else config.score
+        if teams and problem.table is not None:
+            teams = dataclasses.replace(teams, stages=through_a_table(teams.stages))
+        may_differ = decoding and not problem.batch_invariant  # from the tiles' bits, as teams of one do
+        self.teams = teams if teams and (may_differ or teams.queries == 4) else None
+        self.tiles = None if decoding and self.teams else config.decode if may_differ else config.score
         self.descriptors = config.descriptors and _suits_descriptors(problem)
         self.gluon_tiles = self.gluon_teams = False
         if self.descriptors and backend == "hopper" and dim * size >= 128:
@@ -77,17 +96,15 @@ class Launcher:
 
         self.workspace = q.new_empty(self.schedule.words, dtype=torch.float32)
         ranges = Ranges(problem.starts, problem.ends, problem.starts.stride(0), problem.ends.stride(0))
-        self.call = (self.workspace, ranges, keys, problem.topk, int(scores is not None))
-        operands = Operands(strided(q), strided(k), Rows(weights, *weights.stride()))
-        factors = Factors(k_scale, 1 if k_scale is None else k_scale.stride(0), problem.scale)
+        self.call = (self.workspace, ranges, problem.keys, problem.topk, int(scores is not None))
         self.width, width = padded(dim, 32 if size == 1 else 16), self.schedule.width
-        self.scoring = (operands, factors, heads, dim, self.width, width)
+        self.scoring = (*_operands(problem), heads, dim, self.width, width)
 
         choice = importlib.import_module(f"longspan.ops.select.{backend}_choose")
         options = choice.launch_options(width, decoding)
         options["num_warps"] = configs.CHOICE_WARPS.get(architecture, options["num_warps"])
         self.chooser = Series(choice.choose_kernel, self.device, **options)
-        self.choosing = (ids, scores, width, keys > GROUP * width, keys > self.schedule.panel)
+        self.choosing = (ids, scores, width, longest > GROUP * width, longest > self.schedule.panel)
 
     @cached_property
     def short_chooser(self) -> Series:
@@ -160,7 +177,7 @@ class Launcher:
             self.chooser.launch(turn.rows, *chunk, *self.choosing)
             return
         width, many = self.schedule.width, turn.rows > 2 * self.processors
-        all_short = many and self.problem.k.shape[0] <= 4 * width
+        all_short = many and self.problem.longest <= 4 * width
         divided = many and not all_short and (turn.planned or turn.room <= GROUP * width)
         if all_short or (divided and turn.number == 0):
             self.short_chooser.launch(turn.rows, *chunk, *self.outputs, width, False, False, int(divided), True)
@@ -184,3 +201,5 @@ def select(problem: Problem, ids: Tensor, scores: Tensor | None, backend: str) -
         turns = schedule.turns(None)
     for turn in turns:
         launcher.run(turn)
+    if problem.table is not None:
+        ids_to_slots(ids, problem.table, problem.k.shape[1])

@@ -24,6 +24,7 @@ def sparse_attention(
     sink: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> TensorOrPair:
     """Exact softmax attention of each query over the runs of keys that its ids name.
@@ -40,6 +41,7 @@ def sparse_attention(
         sink: `[n, H]` or `[H]` extra logits, not scaled, that carry no value.
         return_lse: also return each row's log-sum-exp.
         deterministic: ask for bitwise repeatable gradients.
+        batch_invariant: give a row the same bits in any batch: in training, in prefill and in decoding.
         backend: `None` (the fastest that fits), `"reference"` or `"triton"`.
 
     Returns:
@@ -64,8 +66,9 @@ def sparse_attention(
     check_backend(backend)
     return_lse = check_flag("return_lse", return_lse)
     deterministic = check_flag("deterministic", deterministic)
+    batch_invariant = check_flag("batch_invariant", batch_invariant)
     sink = checked_sink(sink, heads, q.device)
     scale = dim**-0.5 if scale is None else checked_float("scale", scale)
-    problem = Problem(q, k, v, indices, ends, sink, block_size, scale, deterministic, backend)
+    problem = Problem(q, k, v, indices, ends, sink, block_size, scale, deterministic, batch_invariant, backend)
     out, lse = library.sparse_attention(problem)
     return (out, lse) if return_lse else out

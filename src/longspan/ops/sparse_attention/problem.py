@@ -16,6 +16,7 @@ class Problem(NamedTuple):
     block_size: int  # keys in a run
     scale: float
     deterministic: bool
+    batch_invariant: bool
     backend: str | None
 
     @property

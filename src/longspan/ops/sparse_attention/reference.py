@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.core.precision import compute_dtype, exact_matmul
+from longspan.core.chunks import without_padding
+from longspan.core.precision import compute_dtype, exact_matmul, fresh_copy
 from longspan.core.sinks import merged_sink, sink_share, softmax_share
 from longspan.ops.sparse_attention.problem import Problem
 
@@ -30,13 +31,14 @@ def _by_group(problem: Problem, rows: Tensor, absent: Tensor) -> Tensor:
     return wide.masked_fill(absent.all(-1)[..., None, None], 0)
 
 
-def _chunks(problem: Problem) -> Iterator[Chunk]:
+def _chunks(problem: Problem, invariant: bool = False) -> Iterator[Chunk]:
+    """An `invariant` chunk is one row, with exactly the keys that it sees."""
     q, k, v = problem.q, problem.k, problem.v
     run = torch.arange(min(problem.block_size, len(k)), device=q.device)
     count, heads, dims = problem.indices.shape[2] * len(run), q.shape[1], k.shape[2] + v.shape[2]
     if count == 0:
         return
-    step = max(CHUNK_ELEMENTS // (count * (problem.groups * dims + heads) + heads * dims), 1)
+    step = 1 if invariant else max(CHUNK_ELEMENTS // (count * (problem.groups * dims + heads) + heads * dims), 1)
     group = torch.arange(problem.groups, device=q.device)[:, None]
     for first in range(0, len(q), step):
         rows = slice(first, first + step)
@@ -44,8 +46,11 @@ def _chunks(problem: Problem) -> Iterator[Chunk]:
         named = (ids.masked_fill((ids < 0) | (ids >= len(k)), len(k))[..., None] + run).flatten(2)
         absent = named >= (len(k) if problem.ends is None else problem.ends[rows, None, None].clamp(max=len(k)))
         named.masked_fill_(absent, 0)
+        queries = q[rows]
+        if invariant:
+            (named, absent), queries = without_padding(named, absent), fresh_copy(queries)
         keys, values = (x[named, group].to(compute_dtype(q.dtype)).masked_fill_(absent[..., None], 0) for x in (k, v))
-        yield Chunk(rows, named, absent, _by_group(problem, q[rows], absent), keys, values)
+        yield Chunk(rows, named, absent, _by_group(problem, queries, absent), keys, values)
 
 
 def _softmax(problem: Problem, chunk: Chunk) -> tuple[Tensor, Tensor]:
@@ -63,7 +68,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     sink = merged_sink(problem.sink, lse.dtype)
     out.zero_()
     lse[:] = -torch.inf if sink is None else sink
-    for chunk in _chunks(problem):
+    for chunk in _chunks(problem, problem.batch_invariant):
         probabilities, lse[chunk.rows] = _softmax(problem, chunk)
         out[chunk.rows] = exact_matmul(probabilities, chunk.values).flatten(1, 2)
 

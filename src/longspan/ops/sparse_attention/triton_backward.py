@@ -19,6 +19,7 @@ from longspan.device.products import fast_dot
 from longspan.device.softmax import base2_lse
 from longspan.device.storage import Strided, heads_of_token, strided, tokens_of_head
 from longspan.device.tiles import Rows, gather_rows, store_rows, width_for
+from longspan.device.visits import keys_at, list_of_row
 from longspan.ops.sparse_attention import configs
 from longspan.ops.sparse_attention.problem import Problem
 from longspan.ops.sparse_attention.triton_order import with_ordered_ids
@@ -27,9 +28,7 @@ from longspan.ops.sparse_attention.triton_tasks import (
     Operands,
     config_of,
     divide,
-    keys_at,
     launch_tasks,
-    list_of_row,
     products_in_steps,
     survey,
 )

@@ -14,9 +14,10 @@ from longspan.device.cache import band_width
 from longspan.device.launch import ceil_div, launch, padded
 from longspan.device.scatter import scatter_add
 from longspan.device.tiles import Rows, gather_rows
+from longspan.device.visits import keys_at, list_of_row
 from longspan.ops.sparse_attention.problem import Problem
 from longspan.ops.sparse_attention.triton_backward import Terms, add_product, backward_in_chunks
-from longspan.ops.sparse_attention.triton_tasks import ID_COUNTS, config_of, divide, id_arguments, keys_at, list_of_row
+from longspan.ops.sparse_attention.triton_tasks import ID_COUNTS, config_of, divide, id_arguments
 
 
 @triton.jit(do_not_specialize=[*ID_COUNTS, "groups", "band_tiles"])

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longspan.core.sinks import sink_for_kernel
+from longspan.device.compact import compact_chunks
 from longspan.device.launch import ceil_div, target_of
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.merge import merge_splits
@@ -15,6 +16,7 @@ from longspan.device.products import fast_dot
 from longspan.device.softmax import advance_softmax, finish_softmax
 from longspan.device.storage import heads_of_token, tokens_of_head
 from longspan.device.tiles import gather_rows, store_rows, width_for
+from longspan.device.visits import keys_at, list_of_row
 from longspan.ops.sparse_attention import configs
 from longspan.ops.sparse_attention.problem import Problem
 from longspan.ops.sparse_attention.triton_order import outgrows_cache, with_ordered_ids
@@ -23,9 +25,7 @@ from longspan.ops.sparse_attention.triton_tasks import (
     Operands,
     config_of,
     divide,
-    keys_at,
     launch_tasks,
-    list_of_row,
     products_in_steps,
     survey,
     task_count,
@@ -98,7 +98,11 @@ def split_count(problem: Problem, tiles: configs.Tiles) -> int:
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     tiles, sink = configs.tiles_for(config_of(problem).forward, problem.group_heads), sink_for_kernel(problem.sink)
     tokens, heads, value_dim = out.shape
-    if (splits := split_count(problem, tiles)) > 1:
+    if problem.batch_invariant:
+        for part, keys in compact_chunks(problem.indices, problem.k.shape[0], problem.block_size, problem.ends):
+            listed = problem._replace(q=problem.q[part], indices=keys, ends=None, block_size=1)
+            launch_tasks(_forward_kernel, listed, tiles, out[part], lse[part], sink, 1)
+    elif (splits := split_count(problem, tiles)) > 1:
         partial_out, partial_lse = lse.new_empty(tokens, heads, splits, value_dim), lse.new_empty(tokens, heads, splits)
         launch_tasks(_forward_kernel, problem, tiles, partial_out, partial_lse, None, splits, splits=splits)
         merge_splits(out, lse, sink, partial_out, partial_lse, MOST_SPLITS)

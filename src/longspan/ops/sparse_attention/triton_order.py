@@ -9,9 +9,9 @@ import triton.language as tl
 
 from longspan.device import cache
 from longspan.device.launch import launch
-from longspan.device.visits import load_ids
+from longspan.device.visits import list_of_row, load_ids
 from longspan.ops.sparse_attention.problem import Problem
-from longspan.ops.sparse_attention.triton_tasks import ID_COUNTS, divide, id_arguments, list_of_row
+from longspan.ops.sparse_attention.triton_tasks import ID_COUNTS, divide, id_arguments
 
 BANDS = 16
 IDS = 256  # read at a time

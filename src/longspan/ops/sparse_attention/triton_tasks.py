@@ -13,7 +13,7 @@ from longspan.device.launch import ceil_div, launch, target_of
 from longspan.device.products import fast_dot
 from longspan.device.storage import Strided, strided
 from longspan.device.tiles import Rows, gather_rows
-from longspan.device.visits import SCAN, IdList, ids_at, load_ids, names_a_key
+from longspan.device.visits import SCAN, IdList, load_ids
 from longspan.ops.sparse_attention import configs
 from longspan.ops.sparse_attention.problem import Problem
 
@@ -34,18 +34,6 @@ def divide(number: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def list_of_row(
-    id_base: tl.tensor, token_stride: tl.tensor, list_stride: tl.tensor, id_stride: tl.tensor,
-    ends: tl.tensor, end_stride: tl.tensor, slots: tl.tensor, key_tokens: tl.tensor,
-    token: tl.tensor, group: tl.tensor,
-) -> IdList:  # fmt: skip
-    """To the list, the keys stop at the token's end. `token` and `group` are int64."""
-    if ends is not None:
-        key_tokens = tl.minimum(tl.maximum(tl.load(ends + token * end_stride), 0), key_tokens).to(tl.int32)
-    return IdList(id_base + (token * token_stride + group * list_stride), id_stride, slots, key_tokens)
-
-
-@triton.jit
 def survey(listed: IdList, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The first place that holds no key, rounded down to a run; and the end of the last run that holds one."""
     first_gap, used = tl.zeros((SCAN,), tl.int32) + listed.end, tl.zeros((SCAN,), tl.int32)
@@ -55,15 +43,6 @@ def survey(listed: IdList, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         first_gap = tl.where(present & (ids <= listed.key_tokens - BLOCK), first_gap, tl.minimum(first_gap, slots))
         used = tl.where(present, slots + 1, used)
     return tl.min(first_gap) * BLOCK, tl.max(used) * BLOCK
-
-
-@triton.jit
-def keys_at(listed: IdList, first: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The keys in COUNT places from `first`, and which of them the row sees."""
-    slots, offsets = divide(first + tl.arange(0, COUNT), BLOCK)
-    ids = ids_at(listed, slots)
-    keys = ids.to(tl.int32) + offsets
-    return keys, names_a_key(listed, ids) & (keys < listed.key_tokens)
 
 
 @triton.jit

@@ -22,6 +22,7 @@ def sparse_mla(
     sink: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    batch_invariant: bool = False,
     backend: str | None = None,
 ) -> TensorOrPair:
     """Exact softmax attention of each query over the keys that its ids name.
@@ -35,6 +36,7 @@ def sparse_mla(
         sink: `[n, H]` or `[H]` extra logits, not scaled, that carry no value.
         return_lse: also return each row's log-sum-exp.
         deterministic: ask for bitwise repeatable gradients.
+        batch_invariant: give a row the same bits in any batch: in training, in prefill and in decoding.
         backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
@@ -47,13 +49,22 @@ def sparse_mla(
     if q.shape[1] % kv.shape[1]:
         raise ValueError(f"q's heads must be a multiple of kv's {kv.shape[1]} groups, got {q.shape[1]}")
     check_tensor("indices", indices, (q.shape[0], kv.shape[1], "ids"), INDICES, q.device)
+    problem = checked_problem(q, kv, indices, sink, scale, value_dim, deterministic, batch_invariant, backend)
+    return_lse = check_flag("return_lse", return_lse)
+    out, lse = library.sparse_mla(problem)
+    return (out, lse) if return_lse else out
+
+
+def checked_problem(
+    q: Tensor, kv: Tensor, indices: Tensor, sink: Tensor | None, scale: float, value_dim: int, deterministic: bool,
+    batch_invariant: bool, backend: str | None,
+) -> Problem:  # fmt: skip
+    """Checks the arguments from `sink` on."""
     value_dim = check_int("value_dim", value_dim, 1)
     if value_dim > q.shape[2]:
         raise ValueError(f"value_dim must be at most kv's dim {q.shape[2]}, got {value_dim}")
     check_backend(backend)
-    return_lse = check_flag("return_lse", return_lse)
-    deterministic = check_flag("deterministic", deterministic)
-    sink = checked_sink(sink, q.shape[1], q.device)
-    scale = checked_float("scale", scale)
-    out, lse = library.sparse_mla(Problem(q, kv, indices, sink, scale, value_dim, deterministic, backend))
-    return (out, lse) if return_lse else out
+    return Problem(
+        q, kv, indices, checked_sink(sink, q.shape[1], q.device), checked_float("scale", scale), value_dim,
+        check_flag("deterministic", deterministic), check_flag("batch_invariant", batch_invariant), backend,
+    )  # fmt: skip

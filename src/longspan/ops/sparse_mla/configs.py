@@ -18,6 +18,7 @@ class Tiles:
 class Config:
     forward: Tiles
     decode: Tiles  # fewer heads, for so few queries that even one tile of ids a program leaves processors idle
+    quantised: tuple[Tiles, Tiles]  # in place of those two, for a uint8 cache
     score_gradient: Tiles
     query_gradient: Tiles
     key_gradient: Tiles
@@ -29,6 +30,7 @@ PORTABLE = {
     (2, 512): Config(
         forward=Tiles(32, 16, 0, 8, 1),
         decode=Tiles(16, 32, 0, 4, 1),
+        quantised=(Tiles(32, 16, 0, 8, 1), Tiles(16, 32, 0, 8, 1)),
         score_gradient=Tiles(64, 64, 64, 4, 2),
         query_gradient=Tiles(64, 32, 128, 4, 3),
         key_gradient=Tiles(64, 64, 64, 4, 2),
@@ -36,6 +38,7 @@ PORTABLE = {
     (4, 512): Config(
         forward=Tiles(16, 16, 32, 8, 1),
         decode=Tiles(16, 16, 32, 8, 1),
+        quantised=(Tiles(16, 16, 32, 8, 1), Tiles(16, 16, 32, 8, 1)),
         score_gradient=Tiles(32, 32, 16, 4, 1),
         query_gradient=Tiles(32, 16, 64, 4, 1),
         key_gradient=Tiles(16, 32, 64, 4, 1),
@@ -46,6 +49,7 @@ TUNED = {
         (2, 512): Config(
             forward=Tiles(64, 64, 0, 8, 3),
             decode=Tiles(16, 64, 0, 4, 1),
+            quantised=(Tiles(64, 32, 0, 8, 3), Tiles(16, 64, 0, 8, 1)),
             score_gradient=Tiles(64, 128, 64, 4, 3),
             query_gradient=Tiles(64, 64, 128, 4, 3),
             key_gradient=Tiles(128, 128, 64, 8, 2),

@@ -321,11 +321,11 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     processors, sink = target_of(out.device).processors, merged_sink(problem.sink, torch.float32)
     slots = problem.indices.shape[2]
     splits = min(processors // max(task_count(problem), 1), slots // (2 * TILE.value), MOST_SPLITS)
-    if splits > 1:
+    if splits > 1 and not problem.batch_invariant:
         _forward_in_splits(problem, out, lse, sink, splits)
         return
     kv = aligned(problem.kv)
-    extents = hopper_ids.extents(problem.indices, len(kv))
+    extents = hopper_ids.extents(problem.indices, problem.key_tokens)
     # Programs that start together read the same band of keys, and share it in L2. Over time they drift apart, and a
     # new launch lines them up again.
     size = len(out) * ROUNDS * processors // max(task_count(problem), 1) if far_outgrows_cache(kv) else len(out)

@@ -12,10 +12,9 @@ from triton.experimental.gluon import language as gl
 
 from longspan.device.hopper import aligned, copy_rows
 from longspan.device.launch import ceil_div, launch
-from longspan.device.storage import strided
 from longspan.device.visits import IdList, ids_at
 from longspan.ops.sparse_mla.problem import Problem
-from longspan.ops.sparse_mla.triton_tasks import Operands
+from longspan.ops.sparse_mla.triton_tasks import operands_of
 
 TILE = gl.constexpr(64)
 VALUES = gl.constexpr(512)
@@ -69,6 +68,6 @@ def launch_on(kernel: triton.JITFunction, programs: int, problem: Problem, *own:
     q, kv = aligned(problem.q), aligned(problem.kv)
     indices = problem.indices if problem.indices.stride(2) == 1 else problem.indices.contiguous()
     launch(
-        kernel, programs, indices.device, *own, Operands(strided(q), strided(kv)), indices, *indices.stride()[:2],
-        len(problem.kv), problem.groups, problem.group_heads, problem.scale, problem.q.shape[2], num_warps=warps,
+        kernel, programs, indices.device, *own, operands_of(q, kv), indices, *indices.stride()[:2],
+        problem.key_tokens, problem.groups, problem.group_heads, problem.scale, problem.q.shape[2], num_warps=warps,
     )  # fmt: skip

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.core.precision import compute_dtype, exact_matmul
+from longspan.core.chunks import without_padding
+from longspan.core.pages import dequantised
+from longspan.core.precision import compute_dtype, exact_matmul, fresh_copy
 from longspan.core.sinks import merged_sink, sink_share, softmax_share
 from longspan.ops.sparse_mla.problem import Problem
 
@@ -27,20 +29,29 @@ def _by_group(problem: Problem, rows: Tensor, padding: Tensor) -> Tensor:
     return wide.masked_fill(padding.all(-1)[..., None, None], 0)
 
 
-def _chunks(problem: Problem) -> Iterator[Chunk]:
-    q, kv, indices = problem.q, problem.kv, problem.indices
+def _gathered(problem: Problem, ids: Tensor) -> Tensor:
+    kv, dtype = problem.kv, compute_dtype(problem.q.dtype)
+    group = torch.arange(problem.groups, device=kv.device)[:, None]
+    keys = kv[ids, group] if kv.dim() == 3 else kv[ids // kv.shape[1], ids % kv.shape[1], group]
+    return dequantised(keys, dtype) if problem.quantised else keys.to(dtype)
+
+
+def _chunks(problem: Problem, invariant: bool = False) -> Iterator[Chunk]:
+    """An `invariant` chunk is one row, with exactly the keys that it sees."""
+    q, indices = problem.q, problem.indices
     (tokens, heads, dim), count = q.shape, indices.shape[2]
-    if count == 0 or len(kv) == 0:
+    if count == 0 or problem.key_tokens == 0:
         return
-    step = max(CHUNK_ELEMENTS // (count * (problem.groups * dim + heads) + heads * dim), 1)
-    group = torch.arange(problem.groups, device=q.device)[:, None]
+    step = 1 if invariant else max(CHUNK_ELEMENTS // (count * (problem.groups * dim + heads) + heads * dim), 1)
     for first in range(0, tokens, step):
         rows = slice(first, first + step)
         ids = indices[rows].long()
-        padding = (ids < 0) | (ids >= len(kv))
-        ids = ids.masked_fill(padding, 0)
-        keys = kv[ids, group].to(compute_dtype(q.dtype)).masked_fill_(padding[..., None], 0)
-        yield Chunk(rows, ids, padding, _by_group(problem, q[rows], padding), keys)
+        padding = (ids < 0) | (ids >= problem.key_tokens)
+        ids, queries = ids.masked_fill(padding, 0), q[rows]
+        if invariant:
+            (ids, padding), queries = without_padding(ids, padding), fresh_copy(queries)
+        keys = _gathered(problem, ids).masked_fill_(padding[..., None], 0)
+        yield Chunk(rows, ids, padding, _by_group(problem, queries, padding), keys.contiguous())
 
 
 def _softmax(problem: Problem, chunk: Chunk) -> tuple[Tensor, Tensor]:
@@ -59,7 +70,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     sink = merged_sink(problem.sink, lse.dtype)
     out.zero_()
     lse[:] = -torch.inf if sink is None else sink
-    for chunk in _chunks(problem):
+    for chunk in _chunks(problem, problem.batch_invariant):
         probabilities, lse[chunk.rows] = _softmax(problem, chunk)
         out[chunk.rows] = exact_matmul(probabilities, chunk.keys[..., : problem.value_dim]).flatten(1, 2)
 

@@ -17,6 +17,7 @@ from longspan.device.tiles import gather_rows, store_rows, width_for
 from longspan.device.visits import cut_at, load_ids, used_slots
 from longspan.ops.sparse_mla import configs
 from longspan.ops.sparse_mla.problem import Problem
+from longspan.ops.sparse_mla.triton_latents import gather_keys
 from longspan.ops.sparse_mla.triton_tasks import (
     COUNTS,
     Indices,
@@ -72,16 +73,16 @@ def _forward_kernel(
     running_sum = tl.zeros((HEADS,), tl.float32)
     for start in range(first, end, KEYS):
         ids, present = load_ids(listed, start, KEYS)
-        values = gather_rows(row.keys, ids, present, 0, VALUE_DIM, VALUE_WIDTH)
+        values = gather_keys(row, ids, present, 0, VALUE_DIM, VALUE_WIDTH)
         scores = tl.zeros((HEADS, KEYS), tl.float32)
         if FEATURES == 0:
             scores = fast_dot(query_front, values.T, scores)
             if DIM > VALUE_DIM:
-                scores = fast_dot(query_tail, gather_rows(row.keys, ids, present, VALUE_DIM, DIM, TAIL_WIDTH).T, scores)
+                scores = fast_dot(query_tail, gather_keys(row, ids, present, VALUE_DIM, DIM, TAIL_WIDTH).T, scores)
         else:
             for feature in range(0, DIM, FEATURES):
                 query_part = gather_rows(row.queries, heads, real, feature, DIM, FEATURES)
-                key_part = gather_rows(row.keys, ids, present, feature, DIM, FEATURES)
+                key_part = gather_keys(row, ids, present, feature, DIM, FEATURES)
                 scores = fast_dot(query_part, key_part.T, scores)
         # The mask needs the ids again, in the layout of the scores' columns. That read is slow, so it is done only
         # for tiles that may hold padding. In most rows that is the last one.
@@ -103,6 +104,9 @@ def _forward_kernel(
 def tiles_and_splits(problem: Problem) -> tuple[configs.Tiles, int]:
     """The tiles, and how many programs share one query's ids: as many as the GPU runs at once."""
     config, processors = config_of(problem), target_of(problem.q.device).processors
+    usual, small = config.quantised if problem.quantised else (config.forward, config.decode)
+    if problem.batch_invariant:
+        return usual, 1
 
     def programs(tiles: configs.Tiles) -> int:
         return max(problem.q.shape[0] * head_tiles(problem, tiles), 1)
@@ -110,10 +114,10 @@ def tiles_and_splits(problem: Problem) -> tuple[configs.Tiles, int]:
     def most_splits(tiles: configs.Tiles) -> int:
         return max(min(ceil_div(problem.indices.shape[2], tiles.keys), MOST_SPLITS), 1)
 
-    if most_splits(config.decode) > 1 and programs(config.decode) * most_splits(config.decode) <= 2 * processors:
-        return config.decode, most_splits(config.decode)
-    fitting = config.resident * processors // programs(config.forward)
-    return config.forward, max(min(fitting, most_splits(config.forward)), 1)
+    if most_splits(small) > 1 and programs(small) * most_splits(small) <= 2 * processors:
+        return small, most_splits(small)
+    fitting = config.resident * processors // programs(usual)
+    return usual, max(min(fitting, most_splits(usual)), 1)
 
 
 def _launch_splits(

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from longspan.device.launch import ceil_div, launch, padded, target_of
-from longspan.device.storage import Strided, heads_of_token, strided, tokens_of_head
+from longspan.device.storage import Paged, Strided, heads_of_token, paged, strided, tokens_of_head
 from longspan.device.tiles import Rows
 from longspan.device.visits import IdList
 from longspan.ops.sparse_mla import configs
@@ -18,7 +19,7 @@ from longspan.ops.sparse_mla.problem import Problem
 
 class Operands(NamedTuple):
     q: Strided
-    kv: Strided
+    kv: Strided | Paged
 
 
 class Indices(NamedTuple):
@@ -63,6 +64,10 @@ def locate_row(operands: Operands, indices: Indices, row: tl.tensor, groups: tl.
     return Row(token, group, ids_of_row(indices, token, group), queries, keys)
 
 
+def operands_of(q: Tensor, kv: Tensor) -> Operands:
+    return Operands(strided(q), strided(kv) if kv.dim() == 3 else paged(kv))
+
+
 def config_of(problem: Problem) -> configs.Config:
     return configs.config_for(target_of(problem.q.device).architecture, problem.q.element_size(), problem.value_dim)
 
@@ -80,11 +85,10 @@ def launch_on(
     kernel: triton.JITFunction, programs: int, problem: Problem, tiles: configs.Tiles, *own: object, **constants: object
 ) -> None:
     """Launch a portable kernel, whose `own` arguments are followed by those that all share."""
-    q, kv, indices = problem.q, problem.kv, problem.indices
+    q, indices = problem.q, problem.indices
     launch(
-        kernel, programs, q.device, *own, Operands(strided(q), strided(kv)),
-        indices, *indices.stride(), indices.shape[2], kv.shape[0], problem.groups, problem.group_heads, problem.scale,
-        q.shape[2], problem.value_dim,
+        kernel, programs, q.device, *own, operands_of(q, problem.kv), indices, *indices.stride(), indices.shape[2],
+        problem.key_tokens, problem.groups, problem.group_heads, problem.scale, q.shape[2], problem.value_dim,
         heads_per_tile(problem, tiles), tiles.keys, min(tiles.features, padded(q.shape[2])),
         num_warps=tiles.warps, num_stages=tiles.stages, **constants,
     )  # fmt: skip
