@@ -45,9 +45,12 @@ def test_every_function_is_documented_with_its_signature():
     text = "".join(block for page in PAGES for block in blocks(page, "py"))
     documented = {
         name: outline(eval(f"lambda {parameters}: None"))
-        for name, parameters in re.findall(r"^longspan\.(\w+)\((.*?)\)$", re.sub(r",\n +", ", ", text), re.M)
+        for name, parameters in re.findall(
+            r"^longspan\.((?:paged\.)?\w+)\((.*?)\)$", re.sub(r",\n +", ", ", text), re.M
+        )
     }
     functions = {name: getattr(longspan, name) for name in longspan.__all__}
+    functions |= {f"paged.{name}": getattr(longspan.paged, name) for name in longspan.paged.__all__}
     assert documented == {name: outline(each) for name, each in functions.items() if inspect.isfunction(each)}
 
 

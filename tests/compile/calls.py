@@ -126,7 +126,7 @@ def paged(architecture):
     yield "attention"
     for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 1 if architecture == "sm_80" else 2]:
         cache = empty(64, 64, 128, dtype=dtype) if dtype.itemsize == 2 else empty(64, 64, 132, dtype=torch.uint8)
-        for queries, heads in ((128, 64), (1, 128)):
+        for queries, heads in ((128, 32), (1, 128)):
             q, weights = empty(queries, heads, 128, dtype=dtype), empty(queries, heads)
             longspan.paged.select_topk(q, cache, weights, *batch_of(queries), 2048, backend="triton")
         yield "select_topk", dtype

@@ -14,7 +14,7 @@ from longspan.device.launch import launch
 from longspan.device.visits import keys_at, list_of_row
 
 PLACES = 512  # per step
-CHUNK_PLACES = 2**25  # that are listed at once
+CHUNK_PLACES = 2**24  # that are listed at once. The chunk before may still be held
 
 
 @triton.jit(do_not_specialize=range(1, 11))
@@ -31,7 +31,7 @@ def _compact_kernel(
     )  # fmt: skip
     compact += number * places
     written = 0
-    for first in range(0, places, PLACES):
+    for first in range(0, slots * BLOCK, PLACES):
         keys, present = keys_at(listed, first, PLACES, BLOCK)
         tl.store(compact + written + tl.cumsum(present.to(tl.int32), 0) - 1, keys, present)
         written += tl.sum(present.to(tl.int32))
@@ -43,9 +43,9 @@ def _compact_kernel(
 def compact_chunks(
     indices: Tensor, key_tokens: int, block_size: int = 1, ends: Tensor | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Some tokens, and int32 `[tokens, lists, ids * block_size]`: each list's keys one by one, in order, then -1."""
+    """Some tokens, and int32 `[tokens, lists, places]`: each list's keys one by one, in order, then -1."""
     tokens, lists, slots = indices.shape
-    places = slots * block_size
+    places = slots * min(block_size, key_tokens)
     step = max(CHUNK_PLACES // max(lists * places, 1) // 16, 1) * 16  # so that every chunk is aligned as the first is
     for first in range(0, tokens, step):
         rows = slice(first, first + step)

@@ -85,6 +85,8 @@ class Launcher:
         may_differ = decoding and not problem.batch_invariant  # from the tiles' bits, as teams of one do
         self.teams = teams if teams and (may_differ or teams.queries == 4) else None
         self.tiles = None if decoding and self.teams else config.decode if may_differ else config.score
+        if self.tiles and problem.table is not None:  # the keys' addresses need more registers than TMA does
+            self.tiles = dataclasses.replace(self.tiles, registers=None)
         self.descriptors = config.descriptors and _suits_descriptors(problem)
         self.gluon_tiles = self.gluon_teams = False
         if self.descriptors and backend == "hopper" and dim * size >= 128:
