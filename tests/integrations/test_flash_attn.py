@@ -157,22 +157,7 @@ def tokens_first(tensor):
     return tensor.transpose(0, 1).contiguous().transpose(0, 1)
 
 
-@everywhere
-@pytest.mark.parametrize(
-    ("tokens", "store", "rows", "starts", "new"),
-    [
-        (21, torch.clone, None, None, 2),
-        (21, heads_first, None, [0, 19, 1], 2),
-        (32, heads_first, [3, 0, 1], None, 2),
-        (32, tokens_first, [3, 3, 0], None, 0),
-        (21, torch.clone, [1, 3, 2], None, 2),
-        (32, torch.clone, [3, 2, 3], [2, 29, 0], 0),
-        (21, heads_first, [0, 2, 3], [3, 18, 1], 2),
-        (21, tokens_first, [3, 1, 0], [2, 5, 0], 2),
-        (9, torch.clone, [2, 3, 0], None, 2),
-    ],
-)
-def test_a_padded_cache(site, tokens, store, rows, starts, new):
+def assert_padded_step(site, tokens, store, rows, starts, new):
     """The second sequence ends with its row, and every slot that no sequence uses holds NaN."""
     lengths, q, added = [6, tokens - new, 1], site.randn(3, 2, 2, 16), site.randn(2, 3, new, 2, 16)
     caches, own_rows = torch.full((2, 4, tokens, 2, 16), torch.nan, device=site.device), rows or [0, 1, 2]
@@ -191,6 +176,30 @@ def test_a_padded_cache(site, tokens, store, rows, starts, new):
     )  # fmt: skip
     torch.testing.assert_close(torch.stack([k_cache, v_cache]), caches, rtol=0, atol=0, equal_nan=True)
     assert_results(actual, batch_oracle, q, *caches[:, own_rows].nan_to_num(), key_spans=site.ints(spans), **options)
+
+
+@not_interpreted
+@pytest.mark.parametrize(
+    ("tokens", "store", "rows", "starts", "new"),
+    [
+        (21, torch.clone, None, None, 2),
+        (21, heads_first, None, [0, 19, 1], 2),
+        (32, heads_first, [3, 0, 1], None, 2),
+        (32, tokens_first, [3, 3, 0], None, 0),
+        (21, torch.clone, [1, 3, 2], None, 2),
+        (32, torch.clone, [3, 2, 3], [2, 29, 0], 0),
+        (21, heads_first, [0, 2, 3], [3, 18, 1], 2),
+        (21, tokens_first, [3, 1, 0], [2, 5, 0], 2),
+        (9, torch.clone, [2, 3, 0], None, 2),
+    ],
+)
+def test_a_padded_cache(site, tokens, store, rows, starts, new):
+    assert_padded_step(site, tokens, store, rows, starts, new)
+
+
+@on("triton")
+def test_kernels_read_overlapping_pages_and_a_repeated_last_row(site):
+    assert_padded_step(site, 21, torch.clone, [3, 2, 3], [2, 3, 0], 0)
 
 
 @everywhere
@@ -242,6 +251,13 @@ def step(site, tokens=32, **changes):
     fresh = {"q": site.randn(2, 2, 2, 16), "k": site.randn(2, 2, 1, 16), "v": site.randn(2, 2, 1, 16)}
     tensors = {name: site.ints(x) if isinstance(x, list) else x for name, x in changes.items()}
     return caches | fresh | {"cache_seqlens": site.ints([3, 5])} | tensors
+
+
+def test_a_cache_from_inference_mode_is_written_outside_it():
+    with torch.inference_mode():
+        arguments = step(CPU, cache_seqlens=4)
+    flash_attn_with_kvcache(**arguments)
+    assert_identical(arguments["v_cache"][:2, 4:6], arguments["v"])
 
 
 ANGLES = {"rotary_cos": torch.ones(32, 4), "rotary_sin": torch.ones(32, 4)}

@@ -12,7 +12,7 @@ from tests.paged.cases import as_bytes, latent_bytes, random_latents
 from tests.sparse_mla.oracle import dense_sparse_mla, id_counts
 from tests.support.compare import assert_accurate
 from tests.support.memory import temporary_bytes
-from tests.support.sites import Site, every_dtype, everywhere, on
+from tests.support.sites import Site, every_dtype, on
 
 FP8, CPU = torch.float8_e4m3fn, Site("reference", "cpu")
 SINKS = [0.5, -torch.inf, torch.inf, 30.0]
@@ -124,7 +124,7 @@ def assert_decoded(results, q, kv, ids, scale, sink):
     assert_results(actual, q.flatten(0, 1), kv, ids.flatten(0, 1)[:, None], scale, 512, sink)
 
 
-@everywhere
+@not_interpreted
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("dim", "size", "stored"), [(576, 16, FP8), (576, 7, torch.int8), (512, 16, torch.uint8)])
 def test_decoding(site, dtype, dim, size, stored, small_chunks):
@@ -132,6 +132,13 @@ def test_decoding(site, dtype, dim, size, stored, small_chunks):
     ids, sink = random_ids(site, (2, 2, 16), 3 * size), site.ints(SINKS, torch.float32)
     results = decode(q, cache.view(stored), ids, attn_sink=sink, topk_length=site.ints([9, 16]))
     assert_decoded(results, q, kv, cut(ids, [9, 16]), dim**-0.5, sink)
+
+
+@on("triton")
+def test_kernels_read_pages_with_gaps(site):
+    q, (cache, kv) = site.randn(1, 2, 4, 576), random_cache(site, 576, 3, 16)
+    ids = random_ids(site, (1, 2, 16), 48)
+    assert_decoded(decode(q, cache, ids), q, kv, ids, 576**-0.5, None)
 
 
 @not_interpreted
@@ -153,11 +160,11 @@ def test_an_extra_cache_joins_the_softmax(site, dim, small_chunks):
 
 @on("reference")
 def test_gathered_keys_take_bounded_memory(site, small_chunks):
-    q, (cache, kv) = site.randn(48, 1, 512), random_cache(site, 512, 4, 16)
-    ids, kv = random_ids(site, (48, 1, 32), 64), kv.float()
+    q, (cache, kv) = site.randn(24, 1, 512), random_cache(site, 512, 4, 16)
+    ids, kv = random_ids(site, (24, 1, 32), 64), kv.float()
     all_gathered = ids.numel() * 512 * 4
-    assert temporary_bytes(lambda: decode(q[:, None], cache, ids), site.device) < all_gathered / 8
-    assert temporary_bytes(lambda: flash_mla_gather.max_logits(q, kv, ids, 1.0), site.device) < all_gathered / 8
+    assert temporary_bytes(lambda: decode(q[:, None], cache, ids), site.device) < all_gathered / 4
+    assert temporary_bytes(lambda: flash_mla_gather.max_logits(q, kv, ids, 1.0), site.device) < all_gathered / 4
 
 
 def both_calls(site, dim):

@@ -1,5 +1,7 @@
 """Rotating new tokens and appending them to a cache, in PyTorch calls that never wait on the host."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
@@ -54,5 +56,7 @@ def _store(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, rows: Tensor,
     any_inside, stand_in = inside.max(0, keepdim=True)
     source = torch.arange(inside.shape[0], device=inside.device).where(inside, stand_in)
     places = safe_rows[source], safe_columns[source]
-    for cache, tokens in ((k_cache, k), (v_cache, v)):
-        cache[places] = tokens.flatten(0, 1)[source].where(any_inside, cache[places])
+    # A cache that was made in inference mode can be written only there.
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode():
+        for cache, tokens in ((k_cache, k), (v_cache, v)):
+            cache[places] = tokens.flatten(0, 1)[source].where(any_inside, cache[places])
