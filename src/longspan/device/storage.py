@@ -52,7 +52,7 @@ class Packing(NamedTuple):
     """Which of a tensor's tokens belong to each sequence."""
 
     bounds: tl.tensor  # packed: offsets [B + 1]; padded: spans [B, 2]; None if a sequence has all the tokens
-    padded: tl.tensor  # True or None. Unlike False, None is a compile-time constant inside a tuple
+    padded: tl.tensor  # 1 or None, which are constants inside a tuple. Triton 3.6's interpreter takes no bool there
 
 
 class Span(NamedTuple):
@@ -84,7 +84,7 @@ def through_a_table(stages: int) -> int:
 
 
 def packing_of(tensor: Tensor, bounds: Tensor | None) -> Packing:
-    return Packing(bounds, True if tensor.dim() == 4 else None)
+    return Packing(bounds, 1 if tensor.dim() == 4 else None)
 
 
 def slot_count(tensor: Tensor, bounds: Tensor | None, tile: int) -> int:
