@@ -22,6 +22,7 @@ from longspan.integrations.transformers.families import FAMILIES, installed_rele
 from tests.integrations.transformers import conftest, sharded  # noqa: F401  (the ranks need its names too)
 from tests.integrations.transformers.draws import adapted
 from tests.integrations.transformers.images import labelled, with_images, without_key_biases
+from tests.integrations.transformers.invariant import decoded, invariant_layers
 from tests.integrations.transformers.models import assert_same, gradients, is_available, stock_model, with_gradients
 from tests.integrations.transformers.packing import packed, results
 from tests.integrations.transformers.test_indexer_loss import WEIGHT, own_loss
@@ -131,6 +132,20 @@ def with_lora(family, group):
     assert_same(averaged(results(shared, batch), group), results(alone, batch))
 
 
+def the_bits_of_decoding_on_one_process(family, group, **options):
+    alone, shared = two_models(family, group, batch_invariant=True, **options)
+    batch = packed(PADDED)
+    for model in (alone, shared):
+        model.set_experts_implementation("eager")
+    with invariant_layers():
+        found = shared(**batch | {"labels": None}).logits[-1]
+        assert torch.equal(found, decoded(alone, batch["input_ids"][-1:], None, [20, 21, 22])[0])
+
+
+def the_bits_of_the_dense_stage(family, group):
+    the_bits_of_decoding_on_one_process(family, group, indexer_stage="dense")
+
+
 def refusals(family, group):
     (alone, model), batch = two_models(family, group), packed([[11, 12]])
     ids = batch["input_ids"]
@@ -211,6 +226,8 @@ def on_a_rank(folder):
     run(a_routers_loss, ["gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe_swa", "flint"][side::2], two)
     run(images, ["hy_v4_vl", "mistral_large4", "dots3_note"][side::2], two)
     run(compiled, [DEEPSEEK][side::2], two)
+    run(the_bits_of_decoding_on_one_process, [GLM, "deepseek_v4", "gpt_oss"][side::2], two)
+    run(the_bits_of_the_dense_stage, [GLM] * side, two)
     for check in (rope_that_follows_the_length, outputs_are_gathered, each_rank_does_its_share, with_lora, refusals):
         run(check, [GLM, "llama"][side::2], two)
     for group, check in itertools.product(

@@ -2,6 +2,7 @@
 
 Start reading at `families.py`, the table of models, and `install.py`, the steps of a patch. A dense family gets its
 attention from `dense.py`. A family with DeepSeek Sparse Attention (DSA) gets it from `dsa_attention.py`.
+Continuous batching begins in `batching.py`.
 """
 
 from typing import Literal, TypeVar
@@ -29,6 +30,7 @@ def patch(
     fused_loss: bool = False,
     indexer_stage: Literal["sparse", "dense"] = "sparse",
     context_group: Group = None,
+    batch_invariant: bool = False,
 ) -> Model:
     """Make a transformers model run on longspan's operators, in place, with its weights as they are.
 
@@ -46,6 +48,8 @@ def patch(
             the indexer loss covers them all.
         context_group: a process group or a one-dimensional `DeviceMesh`. Its ranks pass the same whole batch, and
             each computes a share of the tokens. The loss is fused, and the ranks' mean gradient is the true one.
+        batch_invariant: attention gives a token the same bits in training, in prefill and in decoding, in any batch.
+            The model's matrix products, norms, experts and linear attention are the caller's to make invariant.
 
     Returns:
         `model`.
@@ -61,7 +65,8 @@ def patch(
     if not isinstance(indexer_stage, str) or indexer_stage not in ("sparse", "dense"):
         raise ValueError(f"indexer_stage must be 'sparse' or 'dense', got {indexer_stage!r}")
     ranks = None if context_group is None else checked_group(context_group, "context_group")
-    options = Options(weight, query_chunk_size, check_flag("fused_loss", fused_loss), indexer_stage, ranks)
+    fused_loss, batch_invariant = check_flag("fused_loss", fused_loss), check_flag("batch_invariant", batch_invariant)
+    options = Options(weight, query_chunk_size, fused_loss, indexer_stage, ranks, batch_invariant)
 
     install.check_options_fit(model, options)
     releases.check_release(model_type)
@@ -75,6 +80,7 @@ def register() -> None:
 
     This reaches the models that a trainer builds for itself. No other model changes.
     """
-    from longspan.integrations.transformers import loading
+    from longspan.integrations.transformers import batching, loading
 
     loading.patch_on_load(patch)
+    batching.follow_managers()

@@ -91,7 +91,7 @@ class PooledAttention(nn.Module):
         indexer, scorer = self.indexer, self.indexer.scorer
         with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
             q = indexer.q_b_proj(tokens.latent.detach()).unflatten(2, (indexer.num_heads, -1))
-            q = rotated([q], tokens.cos, tokens.sin)
+            q = rotated([q], tokens.cos, tokens.sin, layout.invariant)
             weights = scorer.weights_proj(hidden.detach()).float() * scorer.weights_scaling
         if layout.chooses:
             # A compiler or selective checkpointing decides for itself what to keep.
@@ -101,7 +101,7 @@ class PooledAttention(nn.Module):
                 kept.ids = select_topk(
                     q.flatten(0, 1), keys.index_keys.to(q.dtype), weights.flatten(0, 1), tokens.starts.flatten(),
                     tokens.ends.flatten(), indexer.index_topk, scale=scorer.softmax_scale,
-                    query_chunk_size=self.query_chunk_size,
+                    query_chunk_size=self.query_chunk_size, batch_invariant=layout.invariant,
                 ).view(*q.shape[:2], -1)  # fmt: skip
             tokens = tokens._replace(ids=kept.ids)
         return tokens._replace(index_q=q, weights=weights) if with_loss else tokens
@@ -111,14 +111,15 @@ class PooledAttention(nn.Module):
         tokens = Tokens(*by_token)
         shape, cos, sin = tokens.latent.shape[:2], tokens.cos, tokens.sin
         q = self.q_b_norm(self.q_b_proj(tokens.latent).unflatten(2, (-1, self.head_dim)))
-        q = rotated([q], cos, sin).flatten(0, 1).to(keys.table.dtype)
+        q = rotated([q], cos, sin, layout.invariant).flatten(0, 1).to(keys.table.dtype)
         flat: list[Any] = [x if x is None else x.flatten(0, 1) for x in by_token[3:]]
         window, starts, ends, ids, index_q, weights = flat
         if ids is not None or starts is None:
-            out, lse = self._on_ids(keys, q, window, ids)
+            out, lse = self._on_ids(keys, layout, q, window, ids)
         else:
-            out, lse = self._on_ranges(keys, q, window, starts, ends, layout.pools[self.compressor.compress_rate].room)
-        out = rotated([out.unflatten(0, shape)], cos, -sin)  # the values were turned, since they are the keys
+            out, lse = self._on_ranges(keys, layout, q, window, starts, ends)
+        # The values were turned, since they are the keys.
+        out = rotated([out.unflatten(0, shape)], cos, -sin, layout.invariant)
         out = self.o_a_proj(out.view(*shape, self.config.o_groups, -1)).flatten(2)
         if index_q is None:
             return (out,)
@@ -130,9 +131,18 @@ class PooledAttention(nn.Module):
         )  # fmt: skip
         return out, loss.view(shape)
 
-    def _on_ids(self, keys: Keys, q: Tensor, window: Tensor, entries: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _on_ids(
+        self, keys: Keys, layout: Layout, q: Tensor, window: Tensor, entries: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The output and `lse`. The window's ids come first, so that the ids ascend and most padding is at the end."""
-        attend = functools.partial(sparse_mla, q, scale=self.scaling, value_dim=self.head_dim, return_lse=True)
+        attend = functools.partial(
+            sparse_mla,
+            q,
+            scale=self.scaling,
+            value_dim=self.head_dim,
+            return_lse=True,
+            batch_invariant=layout.invariant,
+        )
         if entries is not None and keys.cached_entries is None:
             window = torch.cat([window, (entries + keys.first_entry).where(entries >= 0, -1)], 1)
         out, lse = attend(keys.table, window[:, None], sink=self.sinks)
@@ -143,17 +153,18 @@ class PooledAttention(nn.Module):
         return (out * (1 - far_share)).addcmul(far_out, far_share).to(out.dtype), lse.logaddexp(far_lse)
 
     def _on_ranges(
-        self, keys: Keys, q: Tensor, window: Tensor, starts: Tensor, ends: Tensor, room: int
+        self, keys: Keys, layout: Layout, q: Tensor, window: Tensor, starts: Tensor, ends: Tensor
     ) -> tuple[Tensor, ...]:
         """`_on_ids` for all the entries in each query's range.
 
         Their ids are spelled out for one chunk of queries at a time, and again in the backward pass. A chunk has no
         more ids than an indexer would choose for all the queries.
         """
+        room = layout.pools[self.compressor.compress_rate].room
 
         def on_chunk(q: Tensor, window: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
             ids = starts[:, None] + torch.arange(room, dtype=starts.dtype, device=starts.device)
-            return self._on_ids(keys, q, window, ids.where(ids < ends[:, None], -1))
+            return self._on_ids(keys, layout, q, window, ids.where(ids < ends[:, None], -1))
 
         rows = max(len(q) * self.config.index_topk // room, FEWEST_ROWS)
         if rows >= len(q):

@@ -40,8 +40,8 @@ class Stream(NamedTuple):
         """The keys and the angles, `[batch * count, ...]` each."""
         return [x.expand(len(self.keys), -1, -1).flatten(0, 1) for x in (self.keys, self.cos, self.sin)]
 
-    def after_rope(self) -> Tensor:
-        return rotated([self.keys[:, :, None]], self.cos, self.sin).squeeze(2)
+    def after_rope(self, layout: Layout) -> Tensor:
+        return rotated([self.keys[:, :, None]], self.cos, self.sin, layout.invariant).squeeze(2)
 
 
 class Pooler(nn.Module):
@@ -72,7 +72,7 @@ class Pooler(nn.Module):
         """Add the new entries to the cache. Returns all of its entries, `[batch, room, dim]`."""
         pools = layout.pools[self.compress_rate]
         return cache.update_compressed_states(
-            new.after_rope(), self.layer_idx, pools.counts, pools.starts.shape[1],
+            new.after_rope(layout), self.layer_idx, pools.counts, pools.starts.shape[1],
             group_size=self.compress_rate, name=self.stream, **new.unfinished,
         )[:, : pools.room]  # fmt: skip
 
@@ -90,17 +90,17 @@ def make_keys(
         # The indexer learns from its own loss only, and that loss trains nothing else.
         with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
             stream = indexer(hidden.detach(), layout, cache)
-            index_keys = stream.after_rope() if cache is None else indexer.store(stream, layout, cache)
+            index_keys = stream.after_rope(layout) if cache is None else indexer.store(stream, layout, cache)
             index_keys = (index_keys.clone() if with_loss and cache is not None else index_keys).flatten(0, 1)
     first_entry = len(streams[0].keys) * layout.slots
 
     if cache is None:  # RoPE writes both kinds of key straight into the table
         check_slots(streams[0].keys.shape[1], layout.slots)
         parts, cosines, sines = zip(*(stream.flat() for stream in streams), strict=True)
-        table = rotated([x[:, None] for x in parts], torch.cat(cosines), torch.cat(sines))
+        table = rotated([x[:, None] for x in parts], torch.cat(cosines), torch.cat(sines), layout.invariant)
         return Keys(for_matmul(table), first_entry, None, index_keys)
 
-    window = streams[0].after_rope()[:, None]
+    window = streams[0].after_rope(layout)[:, None]
     window = cache.update(window, window, layer.layer_idx, kwargs=kwargs)[0]
     mark_cache(cache, layout.documents, hidden.shape[1])
     check_slots(window.shape[2], layout.slots)
@@ -110,6 +110,8 @@ def make_keys(
     entries = for_matmul(compressor.store(streams[1], layout, cache).flatten(0, 1)[:, None])
     # A decoding step reads the entries in place, and merges two outputs. Many queries' outputs are larger than the
     # entries. A backward pass needs its own entries in any case, since the next call writes to the cache's.
-    if not torch.is_grad_enabled() and len(entries) > hidden.shape[:2].numel() * layer.num_heads:
+    # A merged output rounds differently from one softmax, which a batch-invariant model must not.
+    may_merge = not (layout.invariant or torch.is_grad_enabled())
+    if may_merge and len(entries) > hidden.shape[:2].numel() * layer.num_heads:
         return Keys(window, first_entry, entries, index_keys)
     return Keys(torch.cat([window, entries]), first_entry, None, index_keys)

@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     pools: dict[int, Pools]  # by rate
     documents: Tensor | None  # the offsets of packed documents, if there are any
     chooses: bool  # False in the dense stage
+    invariant: bool  # `patch`'s `batch_invariant`
     share: Share | None = None  # this process's tokens, if it has only some
     block_length: int | None = None  # of a long input's blocks, which are cut along the length
 
@@ -73,7 +74,7 @@ def replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
     # On some calls a stock window stops wherever positions jump. The entries take no notice.
     cuts = documents if given.get("position_ids") is None else dense.dense_documents(base, given)
     window, slots = _window(config.sliding_window, counts, length, cuts, cache)
-    layout = Layout(window, slots, pools, documents, base.indexer_stage == "sparse")
+    layout = Layout(window, slots, pools, documents, base.indexer_stage == "sparse", base.batch_invariant)
     if rates and given.get("position_ids") is None:  # they must count as the entries' positions do
         given["position_ids"] = (ends - starts - 1).clamp(min=0).long()
     if base.context_group is not None:

@@ -13,7 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import create_masks_for_generate
 
 from longspan.core.torch_private import assert_on_device
-from longspan.integrations.transformers import context, inputs
+from longspan.integrations.transformers import batching_step, context, inputs
+from longspan.integrations.transformers.batching_cache import holds_latents
 from longspan.integrations.transformers.documents import check_unnumbered, document_offsets, mark_cache
 from longspan.integrations.transformers.families import Options, decoder_of, family_of, installed_release
 from longspan.integrations.transformers.surgery import run_first, run_last
@@ -56,7 +57,7 @@ class DenseLayout(NamedTuple):
 
 
 class WholeMask(NamedTuple):
-    """Takes a call's mask to the mask function, past a model that sees only this process's tokens."""
+    """Takes a call's mask to the mask function, past a model that sees only this process's tokens, or no cache."""
 
     shape: torch.Size
     real: Tensor | None
@@ -123,22 +124,30 @@ def _with_gaps(layout: DenseLayout, real_queries: Tensor, own_slots: Tensor, siz
 
 
 def dense_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object,
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any,
     scaling: float | None = None, dropout: float = 0.0, softcap: float | None = None, s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """The attention function. It takes `[batch, heads, tokens, dim]` and returns `[batch, tokens, heads, dim]`."""
     if "documents" not in kwargs:
         raise ValueError("longspan's attention runs only inside a call of a patched model; call longspan.patch on it")
-    if not isinstance(layout := attention_mask, DenseLayout):
+    step = kwargs.get("batching_step")
+    stored = step is not None and holds_latents(module.config)  # transformers then makes no mask
+    if not (stored or isinstance(attention_mask, DenseLayout)):
         raise inputs.unsupported_mask(attention_mask)
     if not module.is_causal:
         raise ValueError("bidirectional attention is not supported: a patched model's attention is causal")
     inputs.check_dropout(dropout)
 
     q, k, v = (inputs.for_matmul(x) for x in (query, key, value))  # RoPE may leave float32
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink": s_aux, "window": layout.window}
-    documents, share = kwargs["documents"], kwargs.get("context_share")
+    options: dict[str, Any] = {
+        "scale": scaling, "softcap": softcap, "sink": s_aux, "window": None if stored else attention_mask.window,
+        "batch_invariant": kwargs["batch_invariant"],
+    }  # fmt: skip
+    if step is not None:
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        return batching_step.attend(step, module.layer_idx, q, k, v, stored, options)[None], None
+    layout, documents, share = attention_mask, kwargs["documents"], kwargs.get("context_share")
     if share is None:
         return _attend(q, k, v, layout, documents, options), None
 
@@ -153,8 +162,14 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, layout: DenseLayout, documents: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
     inputs.check_slots(k.shape[2], layout.slots)
-    batch, heads, length, _ = q.shape
-    if documents is None and layout.key_spans is None and layout.keys is None and (batch == 1 or length == 1):
+    (batch, heads, length, _), invariant = q.shape, options["batch_invariant"]
+    if invariant and layout.gaps is not None:
+        raise ValueError(
+            "batch_invariant does not take padding inside a sliding window, where it takes the place of keys; "
+            "pad only at the ends of a row"
+        )
+    alike = documents is None and layout.key_spans is None and layout.keys is None
+    if alike and (batch == 1 or (length == 1 and not invariant)):
         # The rows are alike, so they can go as more heads of one sequence, which needs no offsets.
         if batch > 1 and options["sink"] is not None:
             options = options | {"sink": options["sink"].tile(batch)}
@@ -190,11 +205,11 @@ def _across_gaps(
     starts = torch.maximum(layout.keys.counts[first_slots], key_offsets[following - 1])
     each = torch.arange(len(rows), device=rows.device)
     plan = plan_ranges(torch.stack([each, each + 1], 1), torch.stack([starts, ends], 1), len(rows), len(k))
-    return range_attention(q[rows], k, v, plan, **{name: x for name, x in options.items() if name != "window"})
+    return range_attention(q[rows], k, v, plan, **{name: options[name] for name in ("scale", "softcap", "sink")})
 
 
 def dense_documents(base: Any, given: dict[str, Any]) -> Tensor | None:
-    """The keyword `documents`, which `dense_attention` needs."""
+    """The offsets of the call's packed documents, if it has any."""
     makes_cache = base.config.use_cache if given.get("use_cache") is None else given["use_cache"]
     makes_cache = makes_cache and not (base.gradient_checkpointing and base.training and torch.is_grad_enabled())
     # Stock models look for documents in the positions only if there is neither a mask nor a cache.
@@ -202,17 +217,35 @@ def dense_documents(base: Any, given: dict[str, Any]) -> Tensor | None:
     return document_offsets(given, split_at_jumps=bare and _RELEASE >= family_of(base.config).splits_at_jumps_from)
 
 
+def dense_keywords(base: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """What `dense_attention` needs among a call's keywords."""
+    return {"documents": dense_documents(base, given), "batch_invariant": base.batch_invariant}
+
+
 def _pass_documents(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A hook on the base model. It finds the call's packed documents once, for every layer."""
     given = inputs.checked_arguments(base.config, args, kwargs)
     context.check_call(base, given)
-    documents = dense_documents(base, given)
+    if (step := batching_step.step_of(given)) is not None:
+        return args, kwargs | _step_keywords(base, given, step)
+    keywords = dense_keywords(base, given)
     if base.context_group is None:
-        return args, kwargs | {"documents": documents}
-    own, share = context.own_arguments(base, given, documents, balanced=False)  # each process attends over all tokens
+        return args, kwargs | keywords
+    # Each process attends over all tokens.
+    own, share = context.own_arguments(base, given, keywords["documents"], balanced=False)
     mask = given.get("attention_mask")
     whole = WholeMask(share.shape, None if mask is None else mask.to(share.places.device, torch.bool))
-    return (), own | {"documents": documents, "attention_mask": whole}
+    return (), own | keywords | {"attention_mask": whole}
+
+
+def _step_keywords(base: Any, given: dict[str, Any], step: batching_step.Step) -> dict[str, Any]:
+    """The layers do not get continuous batching's cache, since they would copy all its keys out of it."""
+    if base.config._attn_implementation != NAME:
+        raise ValueError("continuous batching has replaced a patched model's attention; call longspan.patch again")
+    keywords = {"documents": None, "batch_invariant": base.batch_invariant, "batching_step": step}
+    if holds_latents(base.config):
+        return keywords
+    return keywords | {"cache": None, "attention_mask": WholeMask(given["input_ids"].shape, None)}
 
 
 def _mark_output_cache(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

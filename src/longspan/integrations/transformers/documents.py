@@ -25,7 +25,8 @@ def document_offsets(given: dict[str, Any], split_at_jumps: bool) -> Tensor | No
     """
     tokens, mask, cache = tokens_of(given), given.get("attention_mask"), cache_of(given)
     (batch, length), device = tokens.shape[:2], tokens.device
-    continued = cache is not None and (cache.is_compileable or cache.get_seq_length() > 0)
+    # Continuous batching first measures a model with a stand-in for a cache, which has no length.
+    continued = hasattr(cache, "get_seq_length") and (cache.is_compileable or cache.get_seq_length() > 0)
     if continued and (packed := getattr(cache, _PACKED, None)) is not None:
         check_none(packed, "the cache holds packed documents, and a later token would see all of them")
     if (offsets := given.get("cu_seq_lens_q")) is not None:

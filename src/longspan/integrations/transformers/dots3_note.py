@@ -49,7 +49,7 @@ def _add_dense_layouts(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if not isinstance(masks := given.get("attention_mask"), dict):  # `generate` may have made them already
         arguments = base.config, inputs.tokens_of(given), masks, inputs.cache_of(given)
         masks = {kind: make(*arguments) for kind, make in _DENSE_MASKS.items() if kind in base.config.layer_types}
-    return (), given | {"other_masks": masks, "documents": dense.dense_documents(base, given)}
+    return (), given | {"other_masks": masks} | dense.dense_keywords(base, given)
 
 
 def patch_layers(model: Any, options: Options) -> None:

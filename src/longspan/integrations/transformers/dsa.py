@@ -34,7 +34,7 @@ def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     """A hook on the base model. It hands the layers a `SparseLayout`, and asks for indexer losses if any are due."""
     given = inputs.checked_arguments(base.config, args, kwargs)
     context.check_call(base, given)
-    whole = _whole_layout(base.config, given)
+    whole = _whole_layout(base.config, given)._replace(invariant=base.batch_invariant)
     losses = dsa_loss.losses_for_call(
         base, given.get("indexer_losses"), whole.starts, whole.ends, given.get("num_items_in_batch")
     )
@@ -94,9 +94,12 @@ def _with_blocks(base: Any, layout: SparseLayout, whole: SparseLayout) -> Sparse
 
 
 def _plain_length(base: Any, layout: SparseLayout) -> int:
-    """The longest document that the sparse stage takes as plain. 0 where expanding keys does not pay."""
+    """The longest document that the sparse stage takes as plain. 0 where expanding keys does not pay.
+
+    Expanded heads round differently from absorbed ones, so a batch-invariant model has no plain documents.
+    """
     batch, length = layout.starts.shape
-    if layout.share is not None or layout.slots != length:
+    if layout.invariant or layout.share is not None or layout.slots != length:
         return 0
     layers = [
         layer.self_attn for layer in base.layers if isinstance(getattr(layer, "self_attn", None), SparseAttention)

@@ -149,6 +149,7 @@ class SparseAttention(nn.Module):
         return select_topk(
             index.q.flatten(0, 1), index.k, index.weights.flatten(0, 1), layout.starts.flatten(), layout.ends.flatten(),
             self.indexer.index_topk, scale=self.indexer.softmax_scale, query_chunk_size=self.query_chunk_size,
+            batch_invariant=layout.invariant,
         )  # fmt: skip
 
     def scored_keys(self, layout: SparseLayout, index_keys: int, **keys: Tensor) -> dict[str, Any]:
@@ -246,7 +247,7 @@ class SparseAttention(nn.Module):
             inputs, projection = projection(inputs), None  # hooks expect whole rows, and are gone in a recomputed block
         shared = Shared(
             projection, keys.key_up, keys.value_up, kv[:, None], self.sink_logits(), self.scaling, keys.head_mesh,
-            layout.share,
+            layout.share, layout.invariant,
         )  # fmt: skip
         tokens = Tokens(inputs, *angles, layout.starts, layout.ends, kv_ids)
         if index is not None:

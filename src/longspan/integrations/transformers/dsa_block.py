@@ -32,6 +32,7 @@ class Shared(NamedTuple):
     scale: float
     head_mesh: Any  # None without tensor parallelism
     share: Share | None
+    invariant: bool
     index_keys: Tensor | None = None  # if the indexer loss is wanted
     index_scale: float | None = None
     scored: Callable[..., dict[str, Any]] = dict  # `SparseAttention.scored_keys`, for its layout
@@ -81,30 +82,31 @@ def _queries(shared: Shared, tokens: Tokens) -> Tensor:
 
 def _absorbed(shared: Shared, tokens: Tokens) -> tuple[Tensor, ...]:
     assert tokens.ids is not None
-    q = map_heads(_queries(shared, tokens), shared.key_up, (tokens.cos, tokens.sin))
+    q = map_heads(_queries(shared, tokens), shared.key_up, (tokens.cos, tokens.sin), invariant=shared.invariant)
     shape, q, ids = q.shape[:2], q.flatten(0, 1), tokens.ids.reshape(-1, 1, tokens.ids.shape[2])
     mixed, lse = sparse_mla(
-        q, shared.kv, ids, scale=shared.scale, value_dim=shared.key_up.shape[3], sink=shared.sink, return_lse=True
-    )
-    out = map_heads(mixed.unflatten(0, shape), shared.value_up.mT).flatten(2)
+        q, shared.kv, ids, scale=shared.scale, value_dim=shared.key_up.shape[3], sink=shared.sink, return_lse=True,
+        batch_invariant=shared.invariant,
+    )  # fmt: skip
+    out = map_heads(mixed.unflatten(0, shape), shared.value_up.mT, invariant=shared.invariant).flatten(2)
     return (out,) if shared.index_keys is None else (out, _loss(shared, tokens, q, lse, indices=ids))
 
 
 def _expanded(shared: Shared, plain: Plain, tokens: Tokens) -> tuple[Tensor, ...]:
     queries, angles = _queries(shared, tokens), (tokens.cos, tokens.sin)
-    q = map_heads(queries, None, angles)
+    q = map_heads(queries, None, angles, invariant=shared.invariant)
     if shared.share is None:
         k, v = _keys_and_values(shared, plain.keys)
-        out, lse = _causal(plain, shared.scale, q.flatten(0, 1), k, v, shared.sink)
+        out, lse = _causal(shared, plain, q.flatten(0, 1), k, v, shared.sink)
     else:  # a token's own key is the last in its range
         k, v = _keys_and_values(shared, (tokens.ends[0] - 1).clamp(min=0))
-        whole = functools.partial(_causal_by_slot, plain, shared.scale)
+        whole = functools.partial(_causal_by_slot, shared, plain)
         out, lse = (x[0] for x in shared.share.by_heads(whole, q, k[None], v[None], shared.sink))
     out = out.unflatten(0, q.shape[:2]).flatten(2)
     if shared.index_keys is None:
         return (out,)
     with torch.no_grad():
-        absorbed = map_heads(queries, shared.key_up, angles).flatten(0, 1)
+        absorbed = map_heads(queries, shared.key_up, angles, invariant=shared.invariant).flatten(0, 1)
     return out, _loss(shared, tokens, absorbed, lse, starts=tokens.starts.flatten(), ends=tokens.ends.flatten())
 
 
@@ -123,21 +125,22 @@ def _keys_and_values(shared: Shared, ids: Tensor | None) -> list[Tensor]:
     ]
 
 
-def _causal(plain: Plain, scale: float, q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None) -> tuple[Tensor, ...]:
+def _causal(shared: Shared, plain: Plain, q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None) -> tuple[Tensor, ...]:
     results = attention(
         q if plain.real is None else q.index_select(0, plain.real), k, v, cu_seqlens_q=plain.query_offsets,
-        cu_seqlens_k=plain.key_offsets, scale=scale, causal=True, sink=sink, return_lse=True,
+        cu_seqlens_k=plain.key_offsets, scale=shared.scale, causal=True, sink=sink, return_lse=True,
+        batch_invariant=shared.invariant,
     )  # fmt: skip
     if plain.real is None:
         return tuple(results)
     return tuple(x.new_zeros(len(q), *x.shape[1:]).index_copy_(0, plain.real, x) for x in results)
 
 
-def _causal_by_slot(plain: Plain, scale: float, q: Tensor, k: Tensor, v: Tensor, sink: Any) -> tuple[Tensor, ...]:
+def _causal_by_slot(shared: Shared, plain: Plain, q: Tensor, k: Tensor, v: Tensor, sink: Any) -> tuple[Tensor, ...]:
     """`_causal` on whole rows that have a key in every slot, padding included."""
     batch, length = q.shape[:2]
     k, v = (x.flatten(0, 1) if plain.real is None else x.flatten(0, 1).index_select(0, plain.real) for x in (k, v))
-    return tuple(x.unflatten(0, (batch, length)) for x in _causal(plain, scale, q.flatten(0, 1), k, v, sink))
+    return tuple(x.unflatten(0, (batch, length)) for x in _causal(shared, plain, q.flatten(0, 1), k, v, sink))
 
 
 def _loss(shared: Shared, tokens: Tokens, q: Tensor, lse: Tensor, **keys: Any) -> Tensor:

@@ -24,14 +24,17 @@ def rotate(x: Tensor, angles: Angles, interleaved: bool = True) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def map_heads(x: Tensor, matrices: Tensor | None, angles: Angles | None = None) -> Tensor:
+def map_heads(x: Tensor, matrices: Tensor | None, angles: Angles | None = None, *, invariant: bool) -> Tensor:
     """Each head's leading features times its matrix, followed by its other features after interleaved RoPE.
 
     `matrices` is `[1 or batch, heads, leading features, dim]`, or None to leave those features as they are.
     Without `angles`, all features are leading.
+
+    Some calls cannot write in place, and the two ways round RoPE differently. So an `invariant` call never does.
     """
     learns_angles = angles is not None and angles[0].requires_grad and torch.is_grad_enabled()
-    if torch.compiler.is_compiling() or learns_angles or (matrices is not None and matrices.shape[0] > 1):
+    by_row = matrices is not None and matrices.shape[0] > 1
+    if invariant or torch.compiler.is_compiling() or learns_angles or by_row:
         front, back = _ends(x, angles)
         front = front if matrices is None else torch.einsum("bthd,bhdr->bthr", front, matrices)
         return front if angles is None else torch.cat([front, rotate(back, angles).to(x.dtype)], -1)

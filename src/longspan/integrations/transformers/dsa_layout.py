@@ -27,6 +27,7 @@ class SparseLayout(NamedTuple):
     block_length: int | None = None  # of a long input's blocks, which are cut along the length
     plain: tuple[Plain | None, ...] = (None,)  # for each block
     chooses: bool = True  # False if every document is plain, so that no ids are needed
+    invariant: bool = False  # `patch`'s `batch_invariant`
 
     @property
     def slots(self) -> int:

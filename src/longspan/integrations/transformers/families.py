@@ -27,6 +27,7 @@ class Options(NamedTuple):
     fused_loss: bool = False
     indexer_stage: str = "sparse"
     context_group: Any = None  # a process group
+    batch_invariant: bool = False
 
 
 def _unchanged(config: Any, logits: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class Glm5NextTextAttention(SparseAttention, stock.Glm5NextTextAttention):
         first, last = _finished_pools(starts, ends, layout, size).values()
         pools = select_topk(
             index.q.flatten(0, 1), index.k, index.weights.flatten(0, 1), first, last, self.indexer.index_topk // size,
-            scale=self.indexer.softmax_scale, query_chunk_size=self.query_chunk_size,
+            scale=self.indexer.softmax_scale, query_chunk_size=self.query_chunk_size, batch_invariant=layout.invariant,
         )[:, 0]  # fmt: skip
         pools = torch.cat([pools, last[:, None]], 1)[..., None]  # the unfinished one comes last
         ids = (starts - first * size)[:, None, None] + pools * size + torch.arange(size, device=pools.device).int()

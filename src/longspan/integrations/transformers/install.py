@@ -50,6 +50,17 @@ def check_options_fit(model: Any, options: Options) -> None:
     for option in ("indexer_loss_weight", "fused_loss"):
         if getattr(options, option) and not isinstance(model, transformers.GenerationMixin):
             raise ValueError(f"{option} needs a causal language model, got {type(model).__name__}")
+    if options.batch_invariant:
+        _check_fixed_rope(getattr(decoder_of(model).config, "rope_parameters", None) or {})
+
+
+def _check_fixed_rope(parameters: dict[str, Any]) -> None:
+    """A config has one set of RoPE's parameters, or one for each type of layer."""
+    for one in (parameters, *(x for x in parameters.values() if isinstance(x, dict))):
+        if (kind := one.get("rope_type", "")) == "longrope" or "dynamic" in kind:
+            raise ValueError(
+                f"batch_invariant needs RoPE that does not follow a call's longest row, got rope_type {kind!r}"
+            )
 
 
 def patch_model(model: Any, options: Options) -> None:
@@ -59,6 +70,7 @@ def patch_model(model: Any, options: Options) -> None:
     if family.llama_norm:
         norms.fuse_norms(decoder, _stock_class(decoder.config.model_type))
     _name_the_attention(model)
+    decoder.batch_invariant = options.batch_invariant
     context.set_group(model.base_model, options.context_group)
     run_last(decoder, plans.count_tokens_of_other_stages)
     if not family.pipelines:

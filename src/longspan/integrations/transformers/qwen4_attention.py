@@ -57,14 +57,14 @@ class RunAttention(nn.Module):
             pooled, self.layer_idx, layout.counts, states.shape[1], group_size=size, tail=tail, groups=groups
         )
 
-    def _choose(self, index: tuple[Tensor, Tensor, Tensor], pools: Pools, kept: Kept | None) -> Tensor:
+    def _choose(self, index: tuple[Tensor, Tensor, Tensor], pools: Pools, kept: Kept | None, invariant: bool) -> Tensor:
         """Pool numbers, `[batch, length, count]`. A compiler or selective checkpointing decides itself what to keep."""
         keeps = kept is not None and not torch.compiler.is_compiling() and not is_recording()
         if keeps and kept is not None and kept.ids is not None:
             return kept.ids
         count = self.indexer.token_budget // pools.size
         ranges = pools.starts.flatten(), pools.ends.flatten()
-        chosen = select_topk(*index, *ranges, count, query_chunk_size=self.query_chunk_size)
+        chosen = select_topk(*index, *ranges, count, query_chunk_size=self.query_chunk_size, batch_invariant=invariant)
         chosen = chosen.view(*pools.starts.shape, count)
         if keeps and kept is not None:
             kept.ids = chosen
@@ -98,13 +98,14 @@ class RunAttention(nn.Module):
             index_q = for_matmul(self._heads(index_q, self.indexer.q_layernorm, position_embeddings)).flatten(0, 1)
             index = index_q, pooled.flatten(0, 1), index_q.new_ones(index_q.shape[:2], dtype=torch.float32)
         pools = qwen4_runs.pools_of(layout, self.indexer.compress_ratio, pooled.shape[1])
-        chosen = self._choose(index, pools, kept) if layout.chooses else None
+        chosen = self._choose(index, pools, kept, layout.invariant) if layout.chooses else None
 
         runs = None if chosen is None else qwen4_runs.runs_of(chosen, pools, layout)
         q, k, v = map(for_matmul, (q, k, v))
         decoding = cache is not None and not with_loss and shape[1] * self.indexer.token_budget < layout.slots
         if runs is not None and decoding:
-            out = qwen4_runs.attend_in_place(q, k, v, runs, pools.size, layout, self.scaling)
+            attend = qwen4_runs.attend_to_copies if layout.invariant else qwen4_runs.attend_in_place
+            out = attend(q, k, v, runs, pools.size, layout, self.scaling)
             return self.o_proj((out * gate.sigmoid()).flatten(2)), None
 
         q, k, v = q.flatten(0, 1), qwen4_runs.by_id(k, layout), qwen4_runs.by_id(v, layout)
@@ -113,7 +114,7 @@ class RunAttention(nn.Module):
         else:
             out, lse = sparse_attention(
                 q, k, v, runs.flatten(0, 1)[:, None], block_size=pools.size, ends=layout.ends.flatten(),
-                scale=self.scaling, return_lse=True,
+                scale=self.scaling, return_lse=True, batch_invariant=layout.invariant,
             )  # fmt: skip
         if token_losses is not None:
             scored: dict[str, Any] = {"starts": pools.starts.flatten(), "ends": pools.ends.flatten()}

@@ -62,13 +62,13 @@ class RunDecoderLayer(SparseDecoderLayer):
         def block(streams: Tensor, earlier: State, part: slice, kept: Kept | None) -> tuple[Any, State]:
             own = layout_from_counts(
                 layout.counts[:, : part.stop + 1].contiguous(), streams.shape[1], None, layout.slot_of_id is None
-            )
+            )._replace(chooses=layout.chooses, invariant=layout.invariant)
             changes = {
                 name: kwargs[name][:, part] for name in ("conv_mask", "ple_input_ids") if kwargs.get(name) is not None
             }
             changes |= {"cache": (carry := Carry(earlier)), "kept": kept}
             result = self._stock_forward(
-                streams, with_indexer_loss=with_indexer_loss, attention_mask=own._replace(chooses=layout.chooses),
+                streams, with_indexer_loss=with_indexer_loss, attention_mask=own,
                 position_embeddings=tuple(x[:, part] for x in position_embeddings), **kwargs | changes,
             )  # fmt: skip
             return result, carry.state

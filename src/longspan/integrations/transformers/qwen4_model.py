@@ -55,7 +55,8 @@ def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     if records_routers is None:
         records_routers = getattr(config, "output_router_logits", False)
     layout = layout._replace(
-        chooses=base.indexer_stage == "sparse" and layout.slots > config.indexer_budget,
+        chooses=base.indexer_stage == "sparse" and (base.batch_invariant or layout.slots > config.indexer_budget),
+        invariant=base.batch_invariant,
         block_length=None if records_routers or cache is not None else block_length_for(batch, length),
     )
     losses = dsa_loss.losses_for_call(

@@ -4,6 +4,7 @@ A *pool* is a run of consecutive real tokens, counted from the row's first. A qu
 chooses, and its own unfinished one. Ids are those of `dsa_layout.py`.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -54,30 +55,48 @@ def by_id(x: Tensor, layout: SparseLayout) -> Tensor:
     return x[layout.slot_of_id // layout.slots, layout.slot_of_id % layout.slots]
 
 
+def _slots_of(runs: Tensor, size: int, layout: SparseLayout) -> Tensor:
+    """Where in its row each of a query's keys is, with -1 for padding: `[batch, length, keys]`."""
+    ids = (runs[..., None] + torch.arange(size, dtype=runs.dtype, device=runs.device)).where(runs[..., None] >= 0, -1)
+    ids = ids.flatten(2)
+    seen = (ids >= 0) & (ids < layout.ends[..., None])
+    slots = ids if layout.slot_of_id is None else layout.slot_of_id[ids.where(seen, 0)]
+    return (slots % layout.slots).where(seen, -1)
+
+
 def attend_in_place(
     q: Tensor, k: Tensor, v: Tensor, runs: Tensor, size: int, layout: SparseLayout, scale: float
 ) -> Tensor:
     """For a few queries on a cache, which is not copied: each row's key heads become groups of one call."""
     batch, groups = q.shape[0], k.shape[2]
-    ids = (runs[..., None] + torch.arange(size, dtype=runs.dtype, device=runs.device)).where(runs[..., None] >= 0, -1)
-    ids = ids.flatten(2)
-    seen = (ids >= 0) & (ids < layout.ends[..., None])
-    slots = ids if layout.slot_of_id is None else layout.slot_of_id[ids.where(seen, 0)]
-    slots = (slots % layout.slots).where(seen, -1).repeat_interleave(groups, 0).transpose(0, 1)
+    slots = _slots_of(runs, size, layout).repeat_interleave(groups, 0).transpose(0, 1)
     q, k, v = (x.transpose(0, 1).flatten(1, 2) for x in (q, k, v))
     return sparse_attention(q, k, v, slots, scale=scale).unflatten(1, (batch, -1)).transpose(0, 1)
+
+
+def attend_to_copies(
+    q: Tensor, k: Tensor, v: Tensor, runs: Tensor, size: int, layout: SparseLayout, scale: float
+) -> Tensor:
+    """`attend_in_place` for a batch-invariant model. The chosen keys are copied, so the heads stay as in training."""
+    slots = _slots_of(runs, size, layout)
+    rows = torch.arange(q.shape[0], device=q.device)[:, None, None]
+    k, v = (x[rows, slots.clamp(min=0)].flatten(0, 2) for x in (k, v))
+    ids = torch.arange(slots.numel(), device=q.device).view(slots.shape).where(slots >= 0, -1)
+    out = sparse_attention(q.flatten(0, 1), k, v, ids.flatten(0, 1)[:, None], scale=scale, batch_invariant=True)
+    return out.unflatten(0, q.shape[:2])
 
 
 def attend_to_all(q: Tensor, k: Tensor, v: Tensor, layout: SparseLayout, scale: float) -> tuple[Tensor, ...]:
     """Causal attention's output and `lse`. `q` is `[batch * length, heads, dim]`, and `k` and `v` are by id."""
     (batch, length), real = layout.starts.shape, layout.ends > layout.starts
     k, v = (x.unflatten(0, (batch, layout.slots)) for x in (k, v))
+    causal = functools.partial(attention, scale=scale, causal=True, return_lse=True, batch_invariant=layout.invariant)
     if layout.slot_of_id is None:
         offsets = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * length
-        return tuple(attention(q, k, v, cu_seqlens_q=offsets, scale=scale, causal=True, return_lse=True))
+        return tuple(causal(q, k, v, cu_seqlens_q=offsets))
     order = (~real).flatten().to(torch.uint8).argsort(stable=True)  # padding goes behind the last offset
-    results = attention(
+    results = causal(
         q.index_select(0, order), k, v, cu_seqlens_q=pad(real.sum(1).cumsum(0), (1, 0)),
-        key_spans=pad(layout.counts[:, -1:], (1, 0)), scale=scale, causal=True, return_lse=True,
+        key_spans=pad(layout.counts[:, -1:], (1, 0)),
     )  # fmt: skip
     return tuple(torch.zeros_like(x).index_copy_(0, order, x) for x in results)

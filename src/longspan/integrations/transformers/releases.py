@@ -1,7 +1,9 @@
 """Which releases of transformers a family runs on. A release newer than the tested ones is tried out first."""
 
+import contextlib
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,10 +44,32 @@ def language_model_class(model_type: str) -> Any:
 
 @functools.cache
 def _verify(model_type: str, version: str) -> None:
-    """Raise unless a tiny patched model matches the stock one.
+    """Raise unless a tiny patched model matches the stock one."""
+    with _on_trial(f"on transformers {version}, a tiny patched {model_type} model"):
+        _compare_with_stock(model_type)
 
-    This may run in the middle of loading a model, so it sets its own device and modes and leaves the seed alone.
-    """
+
+@functools.cache
+def verify_batching() -> None:
+    """Raise unless continuous batching gives stock's tokens, on pages and on a ring, with prompts cut into chunks."""
+    with _on_trial(f"in the continuous batching of transformers {transformers.__version__}, a tiny patched model"):
+        for model_type in ("llama", "qwen2"):
+            stock, ids = _tiny_stock(model_type)
+            patched = copy.deepcopy(stock)
+            patch_model(patched, Options())
+            patched.longspan_on_trial = True
+            settings = transformers.ContinuousBatchingConfig(
+                page_size=16, num_blocks=16, max_batch_tokens=20, use_cuda_graph=False
+            )
+            found = patched.generate_batch(ids.tolist(), continuous_batching_config=settings, max_new_tokens=10)
+            expected = stock.eval().generate(ids, max_new_tokens=10, do_sample=False)[:, ids.shape[1] :]
+            if [result.generated_tokens for result in found.values()] != expected.tolist():
+                raise ValueError("they differ in their tokens")
+
+
+@contextlib.contextmanager
+def _on_trial(subject: str) -> Iterator[None]:
+    """A trial may run in the middle of loading a model, so it has its own device and modes."""
     try:
         with (
             torch.device("cpu"),
@@ -53,16 +77,17 @@ def _verify(model_type: str, version: str) -> None:
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
         ):
-            _compare_with_stock(model_type)
+            yield
     except Exception as error:
         tested = "{}.{}".format(*NEWEST_TESTED)
         raise RuntimeError(
-            f"on transformers {version}, a tiny patched {model_type} model does not compute what stock does: {error}\n"
+            f"{subject} does not compute what stock does: {error}\n"
             f'Upgrade longspan, or install the newest tested release with `pip install "transformers=={tested}.*"`'
         ) from error
 
 
-def _compare_with_stock(model_type: str) -> None:
+def _tiny_stock(model_type: str) -> tuple[Any, Tensor]:
+    """A model and two rows of ids. The caller's seed is left alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         stock = language_model_class(model_type).from_config(
@@ -72,7 +97,11 @@ def _compare_with_stock(model_type: str) -> None:
         weights = {name: x for name, x in stock.state_dict().items() if x.is_floating_point()}
         weights = {name: 0.3 * torch.randn(x.shape, dtype=x.dtype) for name, x in weights.items()}
         stock.load_state_dict(weights, strict=False, assign=True)
-        ids = torch.randperm(stock.config.get_text_config().vocab_size)[:48].view(2, 24)
+        return stock, torch.randperm(stock.config.get_text_config().vocab_size)[:48].view(2, 24)
+
+
+def _compare_with_stock(model_type: str) -> None:
+    stock, ids = _tiny_stock(model_type)
     patched = copy.deepcopy(stock)
     patch_model(patched, Options(fused_loss=True))
     actual = _run_trials(patched, ids)
