@@ -13,7 +13,7 @@ if not hasattr(Model, "activation_checkpointing_enable"):
 if "cache" not in inspect.signature(transformers.LlamaModel.forward).parameters:
 
     def call(self, *args, **kwargs):
-        if "cache" in kwargs:
+        if "cache" in kwargs and "write_index" not in kwargs:  # continuous batching has always used that name
             kwargs["past_key_values"] = kwargs.pop("cache")
         return self._wrapped_call_impl(*args, **kwargs)
 

@@ -1,6 +1,7 @@
 """Making a model's own layers batch-invariant on a CPU, so that any bit that still varies is longspan's."""
 
 import contextlib
+import inspect
 from unittest import mock
 
 import torch
@@ -14,6 +15,10 @@ VARYING = {
     "linear", "matmul", "__matmul__", "bmm", "einsum", "conv1d", "sum", "mean", "softmax", "rms_norm", "layer_norm",
     "sigmoid", "silu", "gelu", "softplus", "tanh", "exp", "log", "cos", "sin", "rsqrt", "pow",
 }  # fmt: skip
+LINEAR_ATTENTION = {
+    "torch_chunk_gated_delta_rule": "torch_recurrent_gated_delta_rule",
+    "chunk_kimi_delta_attention": "recurrent_kimi_delta_attention",
+}
 FORWARD = ("attention", "paged_attention", "select_topk", "sparse_mla", "sparse_attention")
 
 
@@ -56,6 +61,14 @@ def invariant_layers():
         yield
     assert calls
     assert [name for name, problem in calls if not problem.batch_invariant] == []
+
+
+def go_token_by_token(model, monkeypatch):
+    """Linear attention then takes a decoding step's way in every call."""
+    module = inspect.getmodule(type(model))
+    for chunked, recurrent in LINEAR_ATTENTION.items():
+        if hasattr(module, chunked):
+            monkeypatch.setattr(module, chunked, getattr(module, recurrent))
 
 
 def positions_of(mask):

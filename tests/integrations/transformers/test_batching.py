@@ -24,6 +24,7 @@ from tests.integrations.transformers.models import (
 )
 
 PAGE_SIZE = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+SMALL = {"num_blocks": 48, "max_batch_tokens": 20, "return_logprobs": True}  # longer prompts go in chunks
 NEW_TOKENS = 5
 DENSE = [name for name, family in FAMILIES.items() if not family.sparse and name != "mimo_v2_flash"]
 LATENT = ("deepseek_v3", "glm4_moe_lite")
@@ -42,7 +43,7 @@ def random_prompts():
 
 
 def served(model, prompts, page_size=16, **changes):
-    settings = {PAGE_SIZE: page_size, "num_blocks": 48, "max_batch_tokens": 20, "return_logprobs": True} | changes
+    settings = SMALL | {PAGE_SIZE: page_size} | changes
     results = model.generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
@@ -164,7 +165,7 @@ def test_a_loaded_model_serves_through_a_kept_manager_and_then_trains(tmp_path):
     stock.save_pretrained(tmp_path)
     longspan.register()
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="longspan")
-    settings = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32, return_logprobs=True)
+    settings = transformers.ContinuousBatchingConfig(**SMALL)
     for prompt in ids.tolist():
         with model.continuous_batching_context_manager(
             continuous_batching_config=settings, persistent_manager=True
@@ -181,21 +182,27 @@ def test_a_loaded_model_serves_through_a_kept_manager_and_then_trains(tmp_path):
 
 
 def test_what_cannot_be_served_is_refused():
-    def refused(family, error, message, **changes):
+    def refused(family, error, message):
         if installed_release() >= FAMILIES[family].oldest:
             with pytest.raises(error, match=message):
-                served(longspan.patch(stock_model(family, **changes)), [[1, 2]])
+                served(longspan.patch(stock_model(family)), [[1, 2]])
 
     for family in ("glm_moe_dsa", "deepseek_v4", "qwen4"):
         refused(family, ValueError, "no place for an indexer's keys")
     refused("mimo_v2_flash", ValueError, "keys and values of one size")
-    refused("llama", AssertionError, "keeps 6 tokens for layer 0, which attends to more", sliding_window=6)
     if installed_release() < (5, 25):
         refused("deepseek_v3", RuntimeError, "needs transformers 5.25")
     model = pair("llama")[1]
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="needs attn_implementation='longspan', got 'sdpa'"):
         served(model, [[1, 2]])
+
+
+def test_a_window_that_only_the_cache_has_fails_the_request():
+    model, settings = pair("llama", sliding_window=6)[1], transformers.ContinuousBatchingConfig(**SMALL)
+    with model.continuous_batching_context_manager(continuous_batching_config=settings) as manager:
+        manager.add_request([1, 2], max_new_tokens=1)
+        assert "keeps 6 tokens for layer 0, which attends to more" in manager.get_result(timeout=60).error
 
 
 @pytest.mark.skipif(PAGE_SIZE != "page_size", reason="only newer releases than this are ever tried")

@@ -9,25 +9,26 @@ from torch.nn.functional import pad
 import longspan
 from longspan.integrations.transformers import dsa_attention
 from longspan.integrations.transformers.families import FAMILIES
-from tests.integrations.transformers.invariant import decoded, invariant_layers, positions_of, watched_operators
+from tests.integrations.transformers.invariant import (
+    decoded,
+    go_token_by_token,
+    invariant_layers,
+    positions_of,
+    watched_operators,
+)
 from tests.integrations.transformers.models import assert_same, padding_mask, random_ids, stock_model, with_gradients
 from tests.integrations.transformers.packing import packed, results
 
 GLM = "glm_moe_dsa"
 MAIN = ["mistral_large4", "dots3_note", "deepseek_v4", "glm5_next", "qwen4", "gpt_oss"]
-# Linear attention is the user's to make invariant. With few heads, a decoding step of DeepSeek-V4 would merge outputs.
-CHANGES = {
-    "glm5_next": {"layer_types": ["indexed_attention"] * 3},
-    "deepseek_v4": {"num_attention_heads": 2},
-    "qwen4": {"layer_types": ["indexed_attention"] * 2},
-    **{name: {"layer_types": ["indexed_attention"] * 2, "ple_layer_ids": []} for name in ("qwen4_moe", "qwen4_exp")},
-}
+CHANGES = {"deepseek_v4": {"num_attention_heads": 2}}  # with few heads, its decoding steps would merge outputs
 LONG, SHORT = 13, 3  # on either side of every window and top-k
 
 
 def check_same_bits(family, monkeypatch, device="cpu", thorough=False, **options):
     stock = stock_model(family, device, **CHANGES.get(family, {}))
     stock.set_experts_implementation("eager")
+    go_token_by_token(stock, monkeypatch)
     model = longspan.patch(stock, batch_invariant=True, **options)
     long, short = random_ids(device, 1, LONG), random_ids(device, 1, SHORT)
     ids = torch.cat([pad(short, (LONG - SHORT, 0)), long])
@@ -40,8 +41,10 @@ def check_same_bits(family, monkeypatch, device="cpu", thorough=False, **options
         expected = torch.cat([model.train()(x, use_cache=False).logits[0] for x in (short, long)])
         found = {}
         if not FAMILIES[family].recurrent:
-            positions = torch.cat([torch.arange(SHORT), torch.arange(LONG)])[None].to(device)
-            found["packed"] = model(torch.cat([short, long], 1), position_ids=positions, use_cache=False).logits[0]
+            row = packed([[SHORT, -2, LONG]], device)
+            used = row["attention_mask"].bool()
+            row |= {"input_ids": row["input_ids"].masked_scatter(used, ids[real]), "labels": None}
+            found["packed"] = model(**row, use_cache=False).logits[used]
         with monkeypatch.context() as patches:
             patches.setattr(dsa_attention, "BLOCK_TOKENS", 24)
             model.activation_checkpointing_enable({"use_reentrant": False})

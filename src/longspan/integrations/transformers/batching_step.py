@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from longspan import paged
 from longspan.core.torch_private import outside_graphs
 from longspan.integrations.transformers.batching_cache import LayerCache, layer_cache
-from longspan.ops.attention import paged
 from longspan.ops.attention.api import attention
 
 

@@ -15,12 +15,16 @@ from transformers.masking_utils import create_masks_for_generate
 from longspan.core.torch_private import assert_on_device
 from longspan.integrations.transformers import batching_step, context, inputs
 from longspan.integrations.transformers.batching_cache import holds_latents
-from longspan.integrations.transformers.documents import check_unnumbered, document_offsets, mark_cache
+from longspan.integrations.transformers.documents import check_none, check_unnumbered, document_offsets, mark_cache
 from longspan.integrations.transformers.families import Options, decoder_of, family_of, installed_release
 from longspan.integrations.transformers.surgery import run_first, run_last
 from longspan.ops.attention.api import attention, plan_ranges, range_attention
 
 NAME = "longspan"
+NO_GAPS = (
+    "batch_invariant does not take padding inside a sliding window, where it takes the place of a document's keys; "
+    "pad only before or after a document"
+)
 _RELEASE = installed_release()
 
 
@@ -163,11 +167,6 @@ def _attend(
 ) -> Tensor:
     inputs.check_slots(k.shape[2], layout.slots)
     (batch, heads, length, _), invariant = q.shape, options["batch_invariant"]
-    if invariant and layout.gaps is not None:
-        raise ValueError(
-            "batch_invariant does not take padding inside a sliding window, where it takes the place of keys; "
-            "pad only at the ends of a row"
-        )
     alike = documents is None and layout.key_spans is None and layout.keys is None
     if alike and (batch == 1 or (length == 1 and not invariant)):
         # The rows are alike, so they can go as more heads of one sequence, which needs no offsets.
@@ -186,7 +185,7 @@ def _attend(
             cu_seqlens_q=layout.queries.counts[offsets], cu_seqlens_k=key_offsets, causal=True, **options,
         ).index_select(0, layout.queries.places)  # fmt: skip
         if layout.gaps is not None:
-            out = out.index_copy(0, layout.gaps[0], _across_gaps(q, k, v, layout, offsets, key_offsets, options))
+            out = _across_gaps(out, q, k, v, layout, offsets, key_offsets, options)
     elif layout.key_spans is None and layout.slots == length:
         out = attention(q, k.flatten(0, 1), v.flatten(0, 1), cu_seqlens_q=offsets, causal=True, **options)
     else:
@@ -195,17 +194,23 @@ def _attend(
 
 
 def _across_gaps(
-    q: Tensor, k: Tensor, v: Tensor, layout: DenseLayout, offsets: Tensor, key_offsets: Tensor, options: dict[str, Any]
-) -> Tensor:
-    """The output of `layout.gaps`' queries, each on its own range of the real keys."""
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, layout: DenseLayout, offsets: Tensor, key_offsets: Tensor,
+    options: dict[str, Any],
+) -> Tensor:  # fmt: skip
+    """`out` with `layout.gaps`' queries computed again, each on its own range of the real keys."""
     assert layout.gaps is not None and layout.queries is not None and layout.keys is not None
     (rows, first_slots), real_before = layout.gaps, layout.queries.counts
     following = torch.searchsorted(offsets, rows, right=True)  # the sequence after each query's own
     ends = key_offsets[following] - (real_before[offsets[following]] - real_before[rows + 1])
     starts = torch.maximum(layout.keys.counts[first_slots], key_offsets[following - 1])
+    if options["batch_invariant"]:  # ranges have no such form, but padding between documents leaves `out` right
+        reached = torch.maximum(ends - 1 - options["window"][0], key_offsets[following - 1])
+        check_none(starts != reached, NO_GAPS)
+        return out
     each = torch.arange(len(rows), device=rows.device)
     plan = plan_ranges(torch.stack([each, each + 1], 1), torch.stack([starts, ends], 1), len(rows), len(k))
-    return range_attention(q[rows], k, v, plan, **{name: options[name] for name in ("scale", "softcap", "sink")})
+    scoring = {name: options[name] for name in ("scale", "softcap", "sink")}
+    return out.index_copy(0, rows, range_attention(q[rows], k, v, plan, **scoring))
 
 
 def dense_documents(base: Any, given: dict[str, Any]) -> Tensor | None:
