@@ -89,6 +89,15 @@ def test_short_documents_train_the_indexers_as_usual(family):
     assert_same(*(results(model, batch) for model in models))
 
 
+@pytest.mark.parametrize("family", [GLM, "qwen4"])
+@torch.no_grad()
+def test_short_rows_run_the_operators_of_long_ones(family):
+    """Two references may agree to the bit where their kernels do not."""
+    with watched_operators() as calls:
+        longspan.patch(stock_model(family), batch_invariant=True)(random_ids("cpu", 1, SHORT))
+    assert {name for name, _ in calls} == {"select_topk", "sparse_mla" if family == GLM else "sparse_attention"}
+
+
 @pytest.mark.parametrize("family", ["dots3_note", "deepseek_v4", "qwen4", "llama"])
 @torch.no_grad()
 def test_patching_again_replaces_the_option(family):

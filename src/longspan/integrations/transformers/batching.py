@@ -6,6 +6,8 @@ makes block tables only for FlashAttention. So two of its methods are wrapped, f
 
 import copy
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from transformers.generation import continuous_batching
@@ -35,19 +37,21 @@ def follow_managers() -> None:
             stock_switch(manager, model, *args, **kwargs)
 
     @functools.wraps(stock_init)
-    def init(
-        manager: Any, model: Any, generation_config: Any, continuous_batching_config: Any, workload_hints: Any = None
-    ) -> None:
-        if not hasattr(model, "longspan_patched"):
-            return stock_init(manager, model, generation_config, continuous_batching_config, workload_hints)
-        settings = copy.copy(continuous_batching_config)
-        settings.max_blocks_per_request = 0  # or it would warn that there is no block table
-        stock_init(manager, model, generation_config, settings, workload_hints)
-        width = _table_width(model.config, continuous_batching_config, workload_hints)
-        manager.continuous_batching_config.max_blocks_per_request = width
-        return None
+    def init(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if hasattr(model, "longspan_patched"):
+            _init_with_tables(stock_init, inspect.signature(stock_init).bind(manager, model, *args, **kwargs).arguments)
+        else:
+            stock_init(manager, model, *args, **kwargs)
 
     ContinuousBatchingManager.__init__, ContinuousBatchingManager.switch_to_cb_friendly_attn = init, switch
+
+
+def _init_with_tables(stock_init: Callable[..., None], given: dict[str, Any]) -> None:
+    settings = copy.copy(given["continuous_batching_config"])
+    width = _table_width(given["model"].config, settings, given.get("workload_hints"))
+    settings.max_blocks_per_request = 0  # or it would warn that there is no block table
+    stock_init(**given | {"continuous_batching_config": settings})
+    given["self"].continuous_batching_config.max_blocks_per_request = width
 
 
 def _table_width(config: Any, settings: Any, hints: Any) -> int:

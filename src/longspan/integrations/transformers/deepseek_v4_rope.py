@@ -16,7 +16,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_po
 def rotated(parts: Sequence[Tensor], cos: Tensor, sin: Tensor, invariant: bool) -> Tensor:
     """`parts`, `[..., heads, dim]` each, joined along their first axis and turned by the angles `[..., 2 * pairs]`.
 
-    Whether a complex product fuses its multiply-adds depends on the tensor's shape, so an `invariant` call has none.
+    A complex product may fuse its multiply-adds for some shapes and not for others, so an `invariant` call has none.
     """
     if invariant or torch.compiler.is_compiling():
         return apply_rotary_pos_emb(torch.cat(list(parts)), cos, sin, unsqueeze_dim=-2)
