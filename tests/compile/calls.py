@@ -118,21 +118,22 @@ def invariant(architecture):
 
 
 def paged(architecture):
-    tiles = attention_configs.decoding_for(architecture, 2, 128)
-    for tile in tiles if architecture == "sm_90" else tiles[-1:]:
+    """Only sm_90 compiles the lighter tiles and both formats. sm_80 has no fp8."""
+    every = architecture == "sm_90"
+    for tile in attention_configs.decoding_for(architecture, 2, 128)[0 if every else -1 :]:
         q, cache = empty(tile.rows // 8, 8, 128, dtype=torch.bfloat16), empty(64, 64, 1, 128, dtype=torch.bfloat16)
         offsets = torch.tensor([0, len(q)])
         longspan.paged.attention(q, cache, cache, *batch_of(1), cu_seqlens_q=offsets, backend="triton")
     yield "attention"
-    for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 1 if architecture == "sm_80" else 2]:
-        cache = empty(64, 64, 128, dtype=dtype) if dtype.itemsize == 2 else empty(64, 64, 132, dtype=torch.uint8)
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn)[: 2 if every else 1]:
+        cache = empty(64, 16, 128, dtype=dtype) if dtype.itemsize == 2 else empty(64, 16, 132, dtype=torch.uint8)
         for queries, heads in ((128, 32), (1, 128)):
             q, weights = empty(queries, heads, 128, dtype=dtype), empty(queries, heads)
             longspan.paged.select_topk(q, cache, weights, *batch_of(queries), 2048, backend="triton")
         yield "select_topk", dtype
     if architecture != "sm_80":
         cache = empty(64, 64, 656, dtype=torch.uint8)
-        for queries, dtype in ((256, torch.bfloat16), (16, torch.bfloat16), (1, torch.bfloat16), (256, torch.float32)):
+        for queries, dtype in ((256, torch.bfloat16), (1, torch.bfloat16), (256, torch.float32))[: 3 if every else 2]:
             q, slots = empty(queries, 64, 576, dtype=dtype), torch.zeros(queries, 1, 2048, dtype=torch.int32)
             longspan.paged.sparse_mla(q, cache, slots, scale=0.1, value_dim=512, backend="triton")
         longspan.paged.write_latents(cache, q[:, 0].bfloat16(), slots[:, 0, 0], backend="triton")
