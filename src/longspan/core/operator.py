@@ -45,7 +45,7 @@ class Op:
     ) -> None:
         if signature is not None:
             run.__signature__ = signature  # type: ignore[attr-defined]
-        self.name, self.run = name, replayed(run)
+        self.name, self.run = name, replayed(run, in_place=bool(writes))
         self.op = torch.library.custom_op(f"longspan::{name}", self.run, mutates_args=writes)
         self.op.register_fake(fake)
         self.with_autograd: Callable[..., Any] | None = None
@@ -96,7 +96,7 @@ def _has_tangent(values: Iterable[Any]) -> bool:
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:
-    return (results,) if isinstance(results, Tensor) else tuple(results)
+    return (results,) if isinstance(results, Tensor) else tuple(results or ())
 
 
 class Backward(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from longspan.core import torch_private
-from longspan.core.tape import NO_RESULT, Function, Recorder, Tape
+from longspan.core.tape import NO_RESULT, Function, Recorder, Tape, share_memory
 
 RECORD_AFTER = 3  # calls. Recording costs about what as many replays save
 MOST_SIGNATURES = 1024
@@ -28,8 +28,11 @@ _replays: dict[Callable[..., Any], int] = {}  # of each function, since it was l
 _is_suspended = contextvars.ContextVar("is_suspended", default=False)
 
 
-def replayed(function: Function) -> Function:
-    """For a function that returns new tensors or None, and whose work on them is torch calls and `launch`."""
+def replayed(function: Function, in_place: bool = False) -> Function:
+    """For a function that returns new tensors or None, and whose work on them is torch calls and `launch`.
+
+    A function that works `in_place` may ask whether its tensors `share_memory`. A call in which they do has no tape.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _is_suspended.get() or torch_private.is_transforming():
@@ -41,7 +44,7 @@ def replayed(function: Function) -> Function:
             suits = _describe((*args, *kwargs.values()), words, tensors)
         except RuntimeError:  # a sparse tensor, or one of torch.func's, has no strides or no address
             suits = False
-        if not suits or not tensors:
+        if not suits or not tensors or (in_place and share_memory(*tensors)):
             return function(*args, **kwargs)
         if (tape := _tapes.get(signature := tuple(words))) is None:
             return _count_or_record(function, args, kwargs, signature)
@@ -52,6 +55,10 @@ def replayed(function: Function) -> Function:
 
     call.__code__ = call.__code__.replace(co_name=function.__name__)  # torch.compile limits its graphs by code object
     return cast(Function, functools.wraps(function)(call))
+
+
+def replayed_in_place(function: Function) -> Function:
+    return replayed(function, in_place=True)
 
 
 def _describe(values: Iterable[Any], words: list[Any], tensors: list[Tensor]) -> bool:

@@ -200,6 +200,13 @@ def one_step(function: Function) -> Function:
     return cast(Function, call)
 
 
+def share_memory(*tensors: Tensor) -> bool:
+    """Whether any two have the same storage. Of a call's own tensors, only an `in_place` function may ask."""
+    if (recorder := _recorder.get()) is not None and not (recorder.paused or recorder.spoiled):
+        return False  # or the call would not be recorded
+    return len(set(map(_storage_of, tensors))) < len(tensors)
+
+
 def spoil() -> None:
     """If a call is being recorded, it is never replayed."""
     if (recorder := _recorder.get()) is not None:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from longspan.core.backends import MAX_TOKENS, limit_obstacle
+from longspan.core.inference import refuse_backward
 from longspan.core.kernels import Kernel, Reason, Table, adds_in_any_order
 from longspan.core.operator import Backward, Operator
 from longspan.core.precision import compute_dtype
@@ -121,3 +122,4 @@ attention = Operator(
     "attention", _forward, _outputs, FORWARD, Backward(_backward, BACKWARD, ("q", "k", "v", "sink"), ("out", "lse"))
 )
 paged_attention = Operator("paged_attention", _forward, _outputs, PAGED)
+refuse_backward(paged_attention, "paged.attention")

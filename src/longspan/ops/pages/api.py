@@ -6,14 +6,14 @@ from torch import Tensor
 from longspan.core import pages
 from longspan.core.backends import check_backend
 from longspan.core.checks import FLOATS, INDICES, check_flag, check_not_empty, check_tensor
-from longspan.core.replay import replayed
+from longspan.core.replay import replayed_in_place
 from longspan.ops.pages import library
-from longspan.ops.pages.batch import resolve_batch
+from longspan.ops.pages.batch import resolve_batch, resolving_bytes
 
-__all__ = ["resolve_batch", "write_index_keys", "write_latents"]
+__all__ = ["resolve_batch", "resolving_bytes", "write_index_keys", "write_latents"]
 
 
-@replayed
+@replayed_in_place
 def write_index_keys(
     index_pages: Tensor, k: Tensor, slots: Tensor, *, rotate: bool = True, backend: str | None = None
 ) -> None:
@@ -31,7 +31,7 @@ def write_index_keys(
     library.write(library.Problem(index_pages, k.detach(), slots, check_flag("rotate", rotate), backend))
 
 
-@replayed
+@replayed_in_place
 def write_latents(latent_pages: Tensor, kv: Tensor, slots: Tensor, *, backend: str | None = None) -> None:
     """Store sparse MLA's keys in a paged cache, in place.
 

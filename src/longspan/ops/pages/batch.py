@@ -1,7 +1,5 @@
 """Making a batch's table and lengths safe to index with: rejected when wrong on the CPU, clamped on a GPU."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
@@ -45,7 +43,13 @@ def resolve_batch(
 
 
 def _width(table: Tensor) -> int:
-    return cast(int, torch.sym_max((table.shape[1] + WIDTH_STEP - 1) // WIDTH_STEP, 1)) * WIDTH_STEP
+    return ((table.shape[1] or 1) + WIDTH_STEP - 1) // WIDTH_STEP * WIDTH_STEP  # `torch.sym_max` would spoil a tape
+
+
+def resolving_bytes(table: Tensor, queries: int) -> int:
+    """A bound on the memory that `resolve_batch` held while it made this table, on any backend."""
+    sequences, width = table.shape
+    return 16 * (sequences + 2) * width + 64 * (sequences + queries) + 2**13
 
 
 def _check_values(given: Given, cu_seqlens_q: Tensor | None) -> None:
@@ -60,7 +64,7 @@ def _check_values(given: Given, cu_seqlens_q: Tensor | None) -> None:
         )
     offsets = torch.arange(len(lengths) + 1, device="cpu") if cu_seqlens_q is None else cu_seqlens_q
     if replay.on_host(table) and replay.on_host(offsets):
-        outside = reference.entries_in_use(given, lengths, offsets) & ((table < 0) | (table.long() >= given.pages))
+        outside = reference.entries_in_use(given, lengths, offsets) & ((table < 0) | (table >= given.pages))
         for place in outside.nonzero()[:1].tolist():
             raise ValueError(
                 f"block_table must name one of the cache's {given.pages} pages wherever it is in use, "
@@ -86,6 +90,8 @@ def _resolve(
         (offsets,) = ordered_pair.run(cu_seqlens_q, queries, "cu_seqlens_q", None, 0, "", device, backend)
     given = Given(table, lengths, offsets, pages, page_size, left, by_query)
     _check_values(given, cu_seqlens_q)
+    if device.type == "meta":
+        return _empty(table, lengths, offsets, queries, pages, page_size, left, by_query, device, backend)
     given = given._replace(table=upload(table, device), lengths=upload(lengths, device))
     results = _empty(given.table, lengths, offsets, queries, pages, page_size, left, by_query, device, backend)
     if wants_reference(backend, device) or triton_obstacle(given.table) or not table.shape[0]:

@@ -9,7 +9,7 @@ from longspan.core import pages
 from longspan.core.kernels import Kernel, Table
 from longspan.core.offsets import upload
 from longspan.core.operator import Operator
-from longspan.core.tape import one_step
+from longspan.core.tape import one_step, share_memory
 from longspan.device.obstacles import triton_obstacle
 from longspan.ops.quantize.api import quantize_fp8
 
@@ -63,6 +63,8 @@ def _mark_changed(cache: Tensor) -> Tensor:
 def _write(problem: Problem) -> None:
     kernel, cache = FORWARD.module_for(problem), problem.cache
     if cache.numel() and problem.rows.numel():
+        if share_memory(cache, problem.rows):  # a kernel could overwrite a row before it has read it
+            problem = problem._replace(rows=problem.rows.clone())
         if pages.is_quantised(cache):
             cache = pages.with_whole_words(cache, dense_pages=cache.shape[2] == pages.INDEX_BYTES)
         kernel.write(_parts(problem, cache), upload(problem.slots, problem.device))

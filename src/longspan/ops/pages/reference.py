@@ -14,21 +14,22 @@ def entries_in_use(given: Given, lengths: Tensor, offsets: Tensor) -> Tensor:
 
 
 def resolve(given: Given, resolved: Resolved) -> None:
+    """It never waits for the host, since a kernel backend's empty batch comes here too."""
     (table, offsets, bounds), (sequences, entries) = resolved, given.table.shape
     offsets[:] = torch.arange(sequences + 1, device=table.device) if given.offsets is None else given.offsets
     lengths = given.lengths.long().clamp(0, given.longest)
-    pages = given.table.long()
-    table.fill_(-1)
-    table[:, :entries] = pages.where(entries_in_use(given, lengths, offsets) & (pages >= 0) & (pages < given.pages), -1)
+    usable = entries_in_use(given, lengths, offsets) & (given.table >= 0) & (given.table < given.pages)
+    table.fill_(-1)[:, :entries].copy_(given.table).masked_fill_(~usable, -1)
     bounds.zero_()
     if not given.by_query:
         bounds[:, 1] = lengths
-        return
-    rows = torch.arange(int(offsets[0]), int(offsets[-1]), dtype=offsets.dtype, device=table.device)
-    sequence = torch.searchsorted(offsets, rows, right=True) - 1
-    start = sequence * (table.shape[1] * given.page_size)
-    seen = (lengths[sequence] - (offsets[sequence + 1] - 1 - rows)).clamp(min=0)
-    bounds[rows] = torch.stack([start, start + seen], 1).int()
+    elif sequences:
+        rows = torch.arange(bounds.shape[0], dtype=offsets.dtype, device=table.device)
+        sequence = torch.searchsorted(offsets[1:-1], rows, right=True)
+        seen = (lengths[sequence] - (offsets[sequence + 1] - 1 - rows)).clamp(min=0)
+        bounds[:, 0] = sequence * (table.shape[1] * given.page_size)
+        bounds[:, 1] = bounds[:, 0] + seen
+        bounds.masked_fill_(((rows < offsets[0]) | (rows >= offsets[-1]))[:, None], 0)
 
 
 def write(parts: list[tuple[Tensor, Tensor]], slots: Tensor) -> None:

@@ -10,6 +10,7 @@ from longspan.core.offsets import upload
 from longspan.core.operator import Operator
 from longspan.core.precision import compute_dtype
 from longspan.device.obstacles import hopper_obstacle, triton_obstacle
+from longspan.ops.pages.api import resolving_bytes
 from longspan.ops.select import reference
 from longspan.ops.select.problem import Problem, allocated
 
@@ -54,7 +55,8 @@ def _with_pages_opened(problem: Problem) -> Problem:
         readable = pages.with_whole_words(k, dense_pages=True)
         spent += 0 if readable is k else allocated(k.nbytes)
         k, k_scale = pages.index_parts(readable)
-    return problem._replace(k=k, k_scale=k_scale, spent_bytes=spent)
+    peak = resolving_bytes(problem.table, problem.q.shape[0])
+    return problem._replace(k=k, k_scale=k_scale, spent_bytes=spent, earlier_peak=peak)
 
 
 def _forward(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     batch_invariant: bool
     backend: str | None
     spent_bytes: int = 0  # of the workspace, before the backend starts
+    earlier_peak: int = 0  # bytes that the call held at once before that
 
     @property
     def device(self) -> torch.device:
@@ -39,10 +40,9 @@ class Problem(NamedTuple):
     def chunk_rows(self, bytes_per_row: int, fixed_bytes: int = 0) -> int:
         """The most rows that a backend with these needs may take at once."""
         fixed_bytes += self.spent_bytes
-        if self.workspace_bytes < fixed_bytes + bytes_per_row:
+        if self.workspace_bytes < (least := max(fixed_bytes + bytes_per_row, self.earlier_peak)):
             raise ValueError(
-                f"workspace_bytes must be at least {fixed_bytes + bytes_per_row} "
-                f"to score one query of this call, got {self.workspace_bytes}"
+                f"workspace_bytes must be at least {least} to score one query of this call, got {self.workspace_bytes}"
             )
         rows = (self.workspace_bytes - fixed_bytes) // bytes_per_row
         return min(rows, self.query_chunk_size or rows, self.q.shape[0])

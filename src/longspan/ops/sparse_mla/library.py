@@ -4,6 +4,7 @@ from torch import Tensor
 
 from longspan.core import pages
 from longspan.core.backends import MAX_TOKENS, limit_obstacle
+from longspan.core.inference import refuse_backward
 from longspan.core.kernels import Kernel, Table, is_deterministic
 from longspan.core.operator import Backward, Operator
 from longspan.core.precision import compute_dtype
@@ -100,3 +101,4 @@ sparse_mla = Operator(
     "sparse_mla", _forward, _outputs, FORWARD, Backward(_backward, BACKWARD, ("q", "kv", "sink"), ("out", "lse"))
 )
 paged_sparse_mla = Operator("paged_sparse_mla", _forward, _outputs, FORWARD)
+refuse_backward(paged_sparse_mla, "paged.sparse_mla")
