@@ -10,7 +10,7 @@ import longspan
 
 FUNCTIONS = {
     f"{module.__name__}.{name}": function
-    for module in (longspan, longspan.parallel)
+    for module in (longspan, longspan.paged, longspan.parallel)
     for name in module.__all__
     if inspect.isfunction(function := getattr(module, name))
 }
@@ -31,3 +31,13 @@ def test_a_parallel_function_has_the_arguments_of_its_operator(name):
         return [(each.name, each.kind, each.default) for each in parameters if each.name != "sharding"]
 
     assert outline(longspan.parallel) == outline(longspan)
+
+
+@pytest.mark.parametrize("name", ["attention", "select_topk", "sparse_mla"])
+def test_a_paged_function_has_the_keywords_of_its_operator(name):
+    def keywords(module):
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        placing = ("cu_seqlens_q", "cu_seqlens_k", "key_spans")
+        return [each for each in parameters if each.kind is each.KEYWORD_ONLY and each.name not in placing]
+
+    assert keywords(longspan.paged) == keywords(longspan)

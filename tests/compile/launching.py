@@ -112,6 +112,7 @@ def differences(call):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # pytest-xdist already fills the cores
     stand_in_driver("sm_90")
     triton.compiler.compile = ptxas._compile = compile_nothing
     replay.on_host, replay.RECORD_AFTER = lambda tensor: False, 1

@@ -4,20 +4,21 @@ import functools
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.support.operators import OFFSETS, RANGES, assert_alike, compiled, every_call, on_gpu, wavy
+from tests.support.operators import assert_alike, compiled, every_call, on_gpu, wavy
 
 
 def quick(call):
-    """Every operator takes the same route, so two stand for all in the interpreter."""
-    return compiled(call) or call.example.name in ("sparse_mla", "swiglu")
+    """Every operator takes the same route, so three stand for all in the interpreter."""
+    return compiled(call) or call.example.name in ("sparse_mla", "swiglu", "write_latents")
 
 
-trained = every_call(where=lambda call: call.example.trained and quick(call))
+trained = every_call(where=lambda call: call.example.trained and quick(call), brief_on=())
 
 
 def plain_expression(call):
@@ -63,10 +64,11 @@ def test_a_tangent_is_right_or_refused(call):
 @every_call("triton", "hopper", where=quick)
 def test_a_later_tensor_whose_memory_does_not_hold_its_values(call):
     inputs = call.inputs()
-    name = [name for name, x in inputs.items() if x.dtype == torch.float16][-1]
+    halves = [name for name, x in inputs.items() if x.dtype == torch.float16]
+    name = halves[0 if call.example.writes else -1]  # the dispatcher refuses such a write to a negated view
     expected = {key: x for key, x in call.expected().items() if key.startswith("result")}
     negated = call.run(**inputs | {name: torch._neg_view(-inputs[name])})
-    wrapped = [x.a for x in call.run(**inputs | {name: TwoTensor(inputs[name], inputs[name].clone())})]
+    wrapped = [getattr(x, "a", x) for x in call.run(**inputs | {name: TwoTensor(inputs[name], inputs[name].clone())})]
     for results in (negated, wrapped):
         assert_alike(dict(zip(expected, results, strict=True)), expected)
 
@@ -91,14 +93,26 @@ def test_a_trace_of_real_tensors_holds_the_kernels(call):
 def test_the_default_device_changes_nothing(call):
     inputs, expected = call.inputs(), call.expected()
     if on_gpu(call):
-        inputs = {name: x.cpu() if name in OFFSETS + RANGES else x for name, x in inputs.items()}
+        inputs |= call.on_the_cpu(inputs)
     with torch.device("cuda" if on_gpu(call) else "meta"):
         actual = call.everything(inputs)
     call.assert_repeats(actual, expected)
 
 
+def shapes_of(results):
+    return {name: (x.shape, x.dtype) for name, x in results.items()}
+
+
 @every_call("reference", where=lambda call: not on_gpu(call))
 def test_meta_tensors_with_offsets_on_the_cpu(call):
-    inputs = {name: x if name in OFFSETS + RANGES else x.to("meta") for name, x in call.inputs().items()}
-    shapes = {name: (x.shape, x.dtype) for name, x in call.expected().items()}
-    assert {name: (x.shape, x.dtype) for name, x in call.everything(inputs).items()} == shapes
+    inputs = call.inputs()
+    meta = {name: x.to("meta") for name, x in inputs.items()}
+    for each in (meta, meta | call.on_the_cpu(inputs)):
+        assert shapes_of(call.everything(each)) == shapes_of(call.expected())
+
+
+@every_call("reference", where=lambda call: not on_gpu(call) and not call.example.invariant)
+def test_fake_tensors(call):
+    inputs, expected = call.inputs(), shapes_of(call.expected())
+    with FakeTensorMode() as mode:
+        assert shapes_of(call.everything({name: mode.from_tensor(x) for name, x in inputs.items()})) == expected

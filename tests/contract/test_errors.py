@@ -1,5 +1,7 @@
 """Bad arguments raise before any work, and the message names the cause."""
 
+from operator import attrgetter
+
 import pytest
 import torch
 from torch import ones, tensor
@@ -22,6 +24,21 @@ SELECT = {
 SPARSE_MLA = {"q": ones(3, 4, 8), "kv": ones(5, 2, 8), "indices": ones(3, 2, 6).int(), "scale": 1.0, "value_dim": 4}
 RANGES = {"q_ranges": tensor([[0, 6]]), "k_ranges": tensor([[1, 4]]), "query_len": 6, "key_len": 6}
 PLAN = longspan.plan_ranges(**RANGES)
+BATCH = {"block_table": tensor([[2, 0], [1, -1]]), "key_lengths": tensor([17, 16])}
+INDEX_BYTES, LATENT_BYTES = ones(3, 16, 132).byte(), ones(3, 16, 656).byte()
+IN_FP8 = {"q": ones(2, 4, 128).to(torch.float8_e4m3fn), "index_pages": INDEX_BYTES}
+WRONG_BATCHES = [
+    ({"key_lengths": tensor([1])}, ValueError, r"key_lengths must have shape \[2\], got \[1\]"),
+    ({"key_lengths": tensor([1, -1])}, ValueError, r"key_lengths must lie in 0..32, .* key_lengths\[1\] = -1"),
+    ({"key_lengths": tensor([33, 1])}, ValueError, r"key_lengths must lie in 0..32, .* key_lengths\[0\] = 33"),
+    ({"key_lengths": tensor([2**32, 1])}, ValueError, r"key_lengths\[0\] = 4294967296"),
+    ({"key_lengths": tensor([17, 17])}, ValueError, r"block_table must name .* 3 pages .* block_table\[1, 1\] = -1"),
+    ({"block_table": tensor([[2, 3], [1, 0]])}, ValueError, r"block_table\[0, 1\] = 3"),
+    ({"block_table": tensor([[2**32, 0], [1, 0]])}, ValueError, r"block_table\[0, 0\] = 4294967296"),
+    ({"block_table": tensor([[0]]), "key_lengths": tensor([1])}, ValueError, "q must have one query for each of"),
+    ({"cu_seqlens_q": tensor([0, 2])}, ValueError, r"cu_seqlens_q must have shape \[3\], got \[2\]"),
+    ({"batch_invariant": 1}, TypeError, "batch_invariant must be a bool"),
+]
 VALID = {
     "plan_ranges": RANGES,
     "range_attention": ATTENTION | {"plan": PLAN},
@@ -31,6 +48,17 @@ VALID = {
     "sparse_mla": SPARSE_MLA,
     "sparse_attention": ATTENTION | {"indices": ones(6, 2, 3).int()},
     "swiglu": {"x": ones(2, 4)},
+    "paged.attention": {"q": ones(2, 4, 8), "k_pages": ones(3, 16, 2, 8), "v_pages": ones(3, 16, 2, 8)} | BATCH,
+    "paged.select_topk": {"q": ones(2, 4, 8), "index_pages": ones(3, 16, 8), "weights": ones(2, 4), "topk": 2} | BATCH,
+    "paged.sparse_mla": {
+        "q": ones(2, 4, 8),
+        "latent_pages": ones(3, 16, 8),
+        "slots": ones(2, 1, 6).int(),
+        "scale": 1.0,
+        "value_dim": 4,
+    },
+    "paged.write_index_keys": {"index_pages": ones(3, 16, 8), "k": ones(2, 8), "slots": tensor([0, 1])},
+    "paged.write_latents": {"latent_pages": ones(3, 16, 8), "kv": ones(2, 8), "slots": tensor([0, 1])},
 }
 CASES = {
     "attention": [
@@ -128,7 +156,52 @@ CASES = {
         ({"limit": -7.0}, ValueError, "limit must be positive"),
         ({"out_dtype": torch.int8}, TypeError, "out_dtype must be"),
     ],
+    "paged.attention": [
+        *WRONG_BATCHES,
+        ({"k_pages": ones(3, 8, 2, 8)}, ValueError, "k_pages must have a page size that is a power of two from 16"),
+        ({"k_pages": ones(3, 48, 2, 8)}, ValueError, "k_pages must have a page size .* got 48"),
+        ({"k_pages": ones(1, 16, 2, 8).expand(2**27, -1, -1, -1)}, ValueError, "k_pages must have at most .* slots"),
+        ({"k_pages": ones(3, 16, 2, 8).byte()}, TypeError, "k_pages must have dtype torch.float32, got torch.uint8"),
+        ({"v_pages": ones(2, 16, 2, 8)}, ValueError, r"v_pages must have shape \[3, 16, 2, dim\]"),
+        ({"q": ones(2, 3, 8)}, ValueError, "multiple of k_pages's 2 heads, got 3"),
+        ({"window": (-2, 0)}, ValueError, r"window\[0\] must be an int of at least -1"),
+    ],
+    "paged.select_topk": [
+        *WRONG_BATCHES,
+        ({"index_pages": ones(3, 16, 9)}, ValueError, r"index_pages must have shape \[pages, page size, 8\]"),
+        ({"index_pages": INDEX_BYTES}, ValueError, "q must have a last size of 128 for uint8 index_pages, got 8"),
+        (IN_FP8 | {"index_pages": LATENT_BYTES}, ValueError, r"index_pages must have shape \[.*, 132\]"),
+        (IN_FP8 | {"q": ones(2, 4, 128)}, TypeError, "q must have dtype torch.float8_e4m3fn for uint8 index_pages"),
+        (IN_FP8 | {"k_scale": ones(3, 16)}, ValueError, "k_scale must be None for uint8 index_pages"),
+        ({"k_scale": ones(48)}, ValueError, r"k_scale must have shape \[3, 16\], got \[48\]"),
+        ({"block_table": tensor([[0]]).expand(2, 2**26)}, ValueError, "block_table must have room for at most"),
+        ({"topk": 0}, ValueError, "topk must be a positive int"),
+    ],
+    "paged.sparse_mla": [
+        ({"latent_pages": LATENT_BYTES}, ValueError, "q must have a last size of 576 for uint8 latent_pages, got 8"),
+        ({"latent_pages": INDEX_BYTES}, ValueError, r"latent_pages must have shape \[pages, page size, 656\]"),
+        ({"slots": ones(2, 2, 6).int()}, ValueError, r"slots must have shape \[2, 1, slots\]"),
+        ({"value_dim": 9}, ValueError, "value_dim must be at most"),
+        (
+            {"q": ones(2, 4, 576), "latent_pages": LATENT_BYTES, "backend": "triton", "value_dim": 576},
+            ValueError,
+            "cannot run on backend='triton': kernels take value_dim up to 512",
+        ),
+    ],
+    "paged.write_index_keys": [
+        ({"index_pages": INDEX_BYTES}, ValueError, "k must have a last size of 128 for uint8 index_pages, got 8"),
+        ({"index_pages": ones(3, 16, 8).half()}, TypeError, "index_pages must have dtype torch.float32 or torch.uint8"),
+        ({"slots": tensor([0])}, ValueError, r"slots must have shape \[2\], got \[1\]"),
+        ({"rotate": None}, TypeError, "rotate must be a bool"),
+    ],
+    "paged.write_latents": [
+        ({"latent_pages": LATENT_BYTES}, ValueError, "kv must have a last size of 576 for uint8 latent_pages, got 8"),
+        ({"latent_pages": ones(3, 16, 8).requires_grad_()}, ValueError, "latent_pages must not require gradients"),
+        ({"latent_pages": ones(16, 8).expand(3, 16, 8)}, ValueError, "latent_pages must have memory for every slot"),
+    ],
 }
+for name in ("attention", "select_topk", "sparse_mla", "sparse_attention", "paged.sparse_mla"):
+    CASES[name].append(WRONG_BATCHES[-1])
 
 
 @pytest.mark.parametrize(
@@ -136,7 +209,7 @@ CASES = {
 )
 def test_bad_argument(operator, change, error, message):
     with pytest.raises(error, match=message):
-        getattr(longspan, operator)(**VALID[operator] | change)
+        attrgetter(operator)(longspan)(**VALID[operator] | change)
 
 
 @every_example
@@ -146,7 +219,7 @@ def test_each_tensor_of_a_wrong_type_dtype_shape_or_device_is_named(example, bac
     inputs = call.inputs()
     for place, (name, x) in enumerate(inputs.items()):
         wrong = [
-            (x.numpy(), TypeError, "a tensor, got ndarray"),
+            (x.float().numpy(), TypeError, "a tensor, got ndarray"),
             (x.bool(), TypeError, "dtype .* got torch.bool"),
             (x.new_ones(1, 1, 1, 1, 1), ValueError, r"shape .* got \[1, 1, 1, 1, 1\]"),
         ]

@@ -5,8 +5,8 @@ import torch
 
 from tests.support.compare import assert_identical
 from tests.support.kernels import deadline
-from tests.support.operators import INDICES, OFFSETS, RANGES, Call, assert_alike, every_call, on_gpu, takes
-from tests.support.sites import Site, garbage
+from tests.support.operators import INDICES, OFFSETS, RANGES, TABLES, Call, assert_alike, every_call, on_gpu, takes
+from tests.support.sites import Site
 
 
 @every_call(where=takes(*INDICES))
@@ -15,10 +15,13 @@ def test_int64_gives_what_int32_does(call):
     assert_alike(call.everything(inputs), call.expected())
 
 
-@every_call(where=lambda call: on_gpu(call) and takes(*OFFSETS, *RANGES)(call))
+@every_call(where=lambda call: on_gpu(call) and (takes(*OFFSETS, *RANGES)(call) or call.example.writes))
 def test_offsets_and_ranges_may_stay_on_the_cpu(call):
-    inputs = {name: x.cpu() if name in OFFSETS + RANGES else x for name, x in call.inputs().items()}
-    call.assert_repeats(call.everything(inputs), call.expected())
+    inputs = call.inputs()
+    moved = call.on_the_cpu(inputs)
+    call.assert_repeats(call.everything(inputs | moved), call.expected())
+    for name in moved.keys() & TABLES:
+        call.assert_repeats(call.everything(inputs | {name: moved[name]}), call.expected())
 
 
 def wrong_offsets(inputs):
@@ -44,12 +47,15 @@ def test_wrong_offsets_raise_on_the_cpu_and_are_clamped_on_a_gpu(call):
             assert_identical(call.run(**inputs | {name: wrong}), call.run(**inputs | {name: tame}))
 
 
-@every_call("triton", "hopper", where=lambda call: takes(*RANGES, "indices", *OFFSETS if on_gpu(call) else ())(call))
+def is_clamped(call):
+    return takes(*RANGES, "indices", "slots", *OFFSETS if on_gpu(call) else ())(call)
+
+
+@every_call("triton", "hopper", where=is_clamped)
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 def test_garbage_neither_hangs_nor_differs_from_the_reference(call, dtype):
     inputs = call.inputs()
-    keys = max(x.shape[-3 if x.dim() == 4 else 0] for x in inputs.values())
-    inputs |= {name: garbage(x.to(dtype), keys) for name, x in inputs.items() if name in INDICES}
+    inputs |= call.wild(inputs, dtype)
     with deadline(300):
         actual = call.everything(inputs)
     reference = Call(call.example, Site("reference", call.site.device))

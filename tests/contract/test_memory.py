@@ -6,6 +6,7 @@ import gc
 import torch
 
 from longspan.core.memory import peak_bytes
+from tests.support.memory import temporary_bytes
 from tests.support.operators import compiled, every_call, on_gpu
 
 
@@ -13,7 +14,7 @@ def usual_length(call):
     """Long enough that the chunks, which do grow as queries x keys at first, have their full height."""
     if call.site.backend != "reference":
         return 16_384
-    return 2048 if on_gpu(call) or call.example.name == "select_topk" else 768  # its chunks end where documents do
+    return 2048 if on_gpu(call) or "select" in call.example.name else 768  # its chunks end where documents do
 
 
 def peak(call, tokens):
@@ -22,13 +23,26 @@ def peak(call, tokens):
     return peak_bytes(lambda: call.everything(inputs, upstream=torch.ones_like), torch.device(call.site.device))[1]
 
 
-@every_call(where=compiled)
+def row_by_row(call):
+    return call.example.invariant and call.site.backend == "reference"
+
+
+@every_call(where=lambda call: compiled(call) and not row_by_row(call), brief_on=())
 def test_peak_memory_grows_as_the_tokens_do(call):
     tokens, times = usual_length(call), 10 if on_gpu(call) else 3
     call.expected()  # libraries take their own workspaces on first use
     slack = 1.5 if call.site.backend == "reference" else 1.1  # its last chunk lives until the next is made
     short = peak(call, tokens)  # first: autograd's thread may free a call's tensors late, which hides a smaller peak
     assert 0 < peak(call, times * tokens) <= slack * times * short
+
+
+@every_call(where=row_by_row)
+def test_an_invariant_reference_holds_one_row_at_a_time(call):
+    def temporary(tokens):
+        inputs = call.inputs(tokens)
+        return temporary_bytes(lambda: call.run(**inputs), "cpu")
+
+    assert 0 < temporary(45) <= 3 * temporary(15)
 
 
 @every_call(where=lambda call: call.example.trained)

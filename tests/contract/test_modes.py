@@ -90,7 +90,7 @@ def test_a_new_threads_first_gpu_work_is_a_call_or_its_backward(call):
     call.assert_repeats(actual, expected)
 
 
-@every_call(where=compiled)
+@every_call(where=compiled, brief_on=())
 def test_two_threads_at_once(call):
     inputs, expected = [call.inputs(seed=seed) for seed in (0, 1)], [call.expected(seed) for seed in (0, 1)]
     start = threading.Barrier(2, timeout=60)

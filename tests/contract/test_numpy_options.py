@@ -6,14 +6,13 @@ import torch
 
 import longspan
 from tests.support.compare import assert_identical
-from tests.support.operators import EXAMPLES, Maker
+from tests.support.operators import BY_NAME, IN_FULL, Maker
 from tests.support.sites import Site
 
 
 def inputs_of(name):
     torch.manual_seed(0)
-    (example,) = (example for example in EXAMPLES if example.name == name)
-    return example.inputs(Maker(Site(None, "cpu"), 12, torch.float32))
+    return BY_NAME[name].inputs(Maker(Site(None, "cpu"), 12, torch.float32))
 
 
 def planned_attention(query_len, key_len, q, k, v, **options):
@@ -25,13 +24,20 @@ def through(module):
     return lambda x, **options: module(**options)(x)
 
 
+def write_index_keys(index_pages, **arguments):
+    cache = index_pages.clone()
+    longspan.paged.write_index_keys(cache, **arguments)
+    return cache
+
+
+INVARIANT = {"batch_invariant": True}
 ATTENDS = {"scale": 0.25, "return_lse": True, "deterministic": True}
 DENSE = ATTENDS | {"softcap": 2.0, "query_chunk_size": 100}
 SELECTS = {"topk": 100, "scale": 0.5, "query_chunk_size": 2, "workspace_bytes": 2**20, "return_scores": True}
 GATES = {"alpha": 1.5, "limit": 2.0, "up_bias": 0.5, "interleaved": True}
 # name: (function, the example whose tensors it takes, which of them, options)
 CALLS = {
-    "attention": (longspan.attention, "attention", None, DENSE | {"causal": True, "window": (3, -1)}),
+    "attention": (longspan.attention, "attention", None, DENSE | INVARIANT | {"causal": True, "window": (3, -1)}),
     "range_attention": (planned_attention, "attention", ("q", "k", "v"), DENSE | {"query_len": 12, "key_len": 12}),
     "causal_ranges": (
         lambda cu_seqlens_q, **options: longspan.causal_ranges(cu_seqlens_q, **options),
@@ -39,9 +45,14 @@ CALLS = {
         ("cu_seqlens_q",),
         {"query_len": 125, "query_offset": 5},  # whose sum wraps around in int8
     ),
-    "select_topk": (longspan.select_topk, "select_topk", None, SELECTS),
+    "select_topk": (longspan.select_topk, "select_topk", None, SELECTS | INVARIANT),
     "sparse_mla": (longspan.sparse_mla, "sparse_mla", None, ATTENDS | {"value_dim": 40}),
-    "sparse_attention": (longspan.sparse_attention, "sparse_attention", None, ATTENDS | {"block_size": 100}),
+    "sparse_attention": (
+        longspan.sparse_attention,
+        "sparse_attention",
+        None,
+        ATTENDS | INVARIANT | {"block_size": 100},
+    ),
     "indexer_loss": (
         longspan.indexer_loss,
         "sparse_indexer_loss",
@@ -51,12 +62,17 @@ CALLS = {
     "quantize_fp8": (longspan.quantize_fp8, "quantize_fp8", None, {"rotate": False}),
     "swiglu": (longspan.swiglu, "swiglu", None, GATES),
     "swiglu7": (longspan.swiglu7, "swiglu", None, {"alpha": 1.5, "limit": 3.0}),
+    "paged.attention": (longspan.paged.attention, "paged_attention", None, DENSE | INVARIANT | {"window": (3, -1)}),
+    "paged.select_topk": (longspan.paged.select_topk, "paged_select_topk", None, SELECTS | INVARIANT),
+    "paged.sparse_mla": (longspan.paged.sparse_mla, "paged_sparse_mla", None, ATTENDS | INVARIANT | {"value_dim": 40}),
+    "paged.write_index_keys": (write_index_keys, "write_index_keys_fp8", None, {"rotate": False}),
     "SwiGLU": (through(longspan.nn.SwiGLU), "swiglu", None, GATES),
     "SwiGLU7": (through(longspan.nn.SwiGLU7), "swiglu", None, {"alpha": 1.5, "limit": 2.0}),
 }
 NARROW = {bool: np.bool_, int: lambda x: np.int8(x) if x < 128 else np.uint32(x), float: np.float32}
 WIDE = {bool: bool, int: np.int64, float: np.float64}
 TRACED = [name for name in CALLS if name not in ("range_attention", "SwiGLU", "SwiGLU7")]  # those build objects first
+TRACED = [name for name in TRACED if IN_FULL or not name.startswith("paged")]  # these have the flat forms' checks
 
 
 def converted(value, types):

@@ -15,12 +15,14 @@ def test_it_gives_zero_output_and_takes_the_gradient_of_lse(call, sinks):
     inputs = call.inputs()
     values = torch.tensor(SINKS[sinks], device=call.site.device)
     inputs["sink"] = values[:, None].repeat(1, inputs["q"].shape[1])
-    call = call._replace(example=call.example._replace(trained=tuple({*call.example.trained, "sink"})))
+    if call.example.trained:
+        call = call._replace(example=call.example._replace(trained=tuple({*call.example.trained, "sink"})))
     results = call.everything(inputs, upstream=torch.ones_like)
 
     assert (results.pop("result 1") == torch.inf).all()
-    shares = values.isinf() / values.isinf().sum()
-    assert_identical(results.pop("gradient of sink"), len(inputs["q"]) * shares[:, None].expand_as(inputs["sink"]))
+    if call.example.trained:
+        shares = values.isinf() / values.isinf().sum()
+        assert_identical(results.pop("gradient of sink"), len(inputs["q"]) * shares[:, None].expand_as(inputs["sink"]))
     assert [name for name, x in results.items() if x.any()] == []
 
 

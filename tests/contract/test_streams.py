@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests.support.operators import OFFSETS, every_call, every_kernel_call, on_gpu, takes, wavy
+from tests.support.operators import OFFSETS, TABLES, every_call, every_kernel_call, on_gpu, takes, wavy
 
 
 def move_last_bounds(inputs):
-    for name in inputs.keys() & (*OFFSETS, "ends"):
+    for name in inputs.keys() & (*OFFSETS, "ends", "key_lengths"):
         inputs[name][..., -1] -= 1
     return inputs
 
@@ -30,7 +30,7 @@ def test_graph_capture_and_replay_with_new_values(call):
 
 @every_call("triton", "hopper", where=lambda call: on_gpu(call) and takes(*OFFSETS)(call))
 def test_a_graph_keeps_the_cpu_offsets_that_it_was_captured_with(call):
-    inputs = {name: x.cpu() if name in OFFSETS else x for name, x in call.inputs().items()}
+    inputs = {name: x.cpu() if name in OFFSETS + TABLES else x for name, x in call.inputs().items()}
     expected = call.everything(inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -55,6 +55,18 @@ def test_a_side_stream_orders_the_work_and_the_host_never_waits(call):
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     call.assert_repeats(actual, expected)
+
+
+@every_call("triton", where=lambda call: on_gpu(call) and takes(*TABLES)(call))
+def test_a_batch_of_no_sequences_is_captured(call):
+    inputs = call.inputs()
+    inputs |= {name: inputs[name][:0] for name in TABLES} | {"cu_seqlens_q": inputs["cu_seqlens_q"][:1]}
+    expected = call.everything(inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = call.everything(inputs)
+    graph.replay()
+    call.assert_repeats(captured, expected)
 
 
 @every_call(where=on_gpu)

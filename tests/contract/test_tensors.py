@@ -4,13 +4,18 @@ import torch
 
 from tests.support.compare import assert_identical
 from tests.support.memory import large_allocation
-from tests.support.operators import assert_alike, behind, every_call, every_kernel_call, on_gpu, wavy
+from tests.support.operators import assert_alike, behind, compiled, every_call, every_kernel_call, on_gpu, wavy
 from tests.support.sites import strided
 
 SLOT = 2**22  # bytes; see Room
+# These take the interpreter long, and other examples launch all their kernels.
+REPEATS = ("invariant_attention", "invariant_select_topk", "invariant_sparse_mla")
+with_brief_examples = every_call(
+    brief_on=("reference", "triton"), where=lambda call: compiled(call) or call.example.name not in REPEATS
+)
 
 
-@every_call()
+@with_brief_examples
 def test_any_strides_and_storage_offset(call):
     inputs = {name: strided(x) for name, x in call.inputs().items()}
     assert_alike(call.everything(inputs, upstream=lambda x: strided(wavy(x))), call.expected())
@@ -28,7 +33,7 @@ def test_a_stride_of_zero(call):
     assert_alike(actual, call.everything(inputs, upstream=lambda x: repeated(wavy(x)).contiguous()))
 
 
-@every_call()
+@with_brief_examples
 def test_no_tokens_stay_connected_in_autograd(call):
     inputs = call.inputs(0)
     for name, x in call.everything(inputs).items():
@@ -79,7 +84,7 @@ def spread_call(call, inputs, reach):
     return call.everything(inputs, upstream=lambda x: room.spread(wavy(x)))
 
 
-@every_call()
+@with_brief_examples
 def test_rows_that_reach_past_2_to_the_31_elements(call):
     inputs = call.inputs(12)
     # On a GPU, this also compiles while others have the memory.
@@ -98,6 +103,7 @@ def last_rows(call, lead):
 def test_whole_tensors_past_2_to_the_31_elements(call):
     """The usual call, at the end of so many idle queries that they and their results or gradients pass that size."""
     queries, result = next(iter(call.inputs().values()))[0].numel(), call.expected()["result 0"][0].numel()
+    result = queries if call.example.writes else result  # a cache does not grow with the idle rows
     assert_alike(last_rows(call, 1000), call.expected())  # compiles while others have the memory
     with large_allocation("cuda", 60):
         actual = last_rows(call, 2**31 // (result if 2 * result >= queries else queries) + 1)
@@ -112,6 +118,6 @@ def test_a_row_with_no_visible_key(call):
     lse = results["result 1"]
     assert lse.dtype == torch.float32 and lse.shape == inputs["q"].shape[:2]
     torch.testing.assert_close(lse[:idle], inputs.get("sink", lse.new_tensor(-torch.inf)).expand_as(lse[:idle]))
-    assert not results["result 0"][:idle].any() and not results["gradient of q"][:idle].any()
+    assert not any(results[name][:idle].any() for name in results.keys() & ("result 0", "gradient of q"))
     expected = {name: x for name, x in call.expected().items() if name != "gradient of sink"}
     assert_alike({name: results[name][-len(x) :] for name, x in expected.items()}, expected)

@@ -4,10 +4,10 @@ import torch
 import triton
 
 from longspan.core.operator import Op
-from tests.support.operators import compiled, every_call, every_kernel_call
+from tests.support.operators import CLASSES, compiled, every_call, every_kernel_call
 
 
-@every_call(where=lambda call: compiled(call) or call.example.name == "swiglu")
+@every_call(where=lambda call: compiled(call) or call.example.name == "swiglu", brief_on=())
 def test_one_dynamic_graph_serves_every_length(call):
     """In the interpreter the graph would be the reference's, one opaque op, for all but SwiGLU."""
     torch.compiler.reset()
@@ -29,6 +29,8 @@ def test_opcheck(call, monkeypatch):
         call.everything(call.inputs(9) | ({"deterministic": True} if call.example.deterministic else {}))
     monkeypatch.undo()  # opcheck traces with real tensors, and would record the poisoning
     assert calls
+    allclose = torch.allclose  # opcheck looks for writes with it, and it has no fp8
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))
     for operator, args in calls.items():
         needs_grad = operator.with_autograd is not None
         args = [x.detach().requires_grad_(needs_grad and x.requires_grad) if torch.is_tensor(x) else x for x in args]
@@ -37,7 +39,7 @@ def test_opcheck(call, monkeypatch):
 
 @every_kernel_call
 def test_200_lengths_compile_nothing_new(call, monkeypatch):
-    for tokens in (1, 16, 17, 80, 81, 2000):
+    for tokens in CLASSES + call.example.classes:
         call.everything(call.inputs(tokens))
     compilations = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compilations.append(call["repr"]))

@@ -44,6 +44,16 @@ for queries, backend in ((1024, None), (1, None), (16, None), (32, None), (1, "h
     operands = new(queries, 64, 576), new(9, 1, 576), ids[:queries]
     show(longspan.sparse_mla, *operands, scale=1.0, value_dim=512, backend=backend)
 show(longspan.select_topk, q, q[:, 0], q[..., 0], ids[:, 0, 0], ids[:, 0, 0], 8)
+show(longspan.attention, q, q, q, batch_invariant=True)
+show(longspan.sparse_mla, *operands, scale=1.0, value_dim=512, batch_invariant=True)
+pages, batch, latents = new(9, 16, 4, 64), (ids[:, 0], ids[:, 0, 0]), new(9, 16, 656).byte()
+on_cpu = [torch.zeros_like(x, device="cpu") for x in batch]
+show(longspan.paged.attention, q, pages, pages, *batch, backend="hopper")
+show(longspan.paged.attention, q, pages, pages, *on_cpu, batch_invariant=True)
+show(longspan.paged.select_topk, q, pages[:, :, 0], q[..., 0], *batch, 8)
+for cache, value_dim in ((new(9, 16, 576), 512), (latents, 512), (latents, 576)):
+    show(longspan.paged.sparse_mla, new(1024, 64, 576), cache, ids, scale=1.0, value_dim=value_dim)
+show(longspan.paged.write_latents, latents, new(1024, 576), ids[:, 0, 0])
 print(len(compiled), longspan.which_kernel(longspan.attention, wide, wide, wide).forward.passed_over["hopper_forward"])
 """
 
@@ -51,14 +61,14 @@ print(len(compiled), longspan.which_kernel(longspan.attention, wide, wide, wide)
 def choices_of(call, monkeypatch):
     """Of the operator that the example calls."""
     found = []
-    for name in OPERATORS:
-        operator = getattr(longspan, name)
+    for module, name in [(longspan, x) for x in OPERATORS] + [(longspan.paged, x) for x in longspan.paged.__all__]:
+        operator = getattr(module, name)
 
         def asked_first(*args, operator=operator, **options):
             found.append(longspan.which_kernel(operator, *args, **options))
             return operator(*args, **options)
 
-        monkeypatch.setattr(longspan, name, asked_first)
+        monkeypatch.setattr(module, name, asked_first)
     call.everything(call.inputs())
     return found[0]
 
@@ -79,6 +89,15 @@ def test_the_choices_on_an_h100():
         "hopper_forward hopper_backward",
         "hopper_forward hopper_backward",
         "hopper_choose",
+        "triton_invariant hopper_backward",
+        "hopper_forward hopper_backward",
+        "triton_decode",
+        "triton_invariant",
+        "hopper_choose",
+        "hopper_forward",
+        "triton_forward",
+        "reference",
+        "triton_write",
         "0 it takes 16-bit inputs whose head dims are multiples of 8, got torch.bfloat16 with 100 and 100",
     ]
 
@@ -86,7 +105,7 @@ def test_the_choices_on_an_h100():
 @every_call(where=compiled)
 def test_every_operator_answers(call, monkeypatch):
     forward, backward = choices_of(call, monkeypatch)
-    portable_only = call.example.name == "decoding" and call.site.backend == "hopper"
+    portable_only = call.example.name in ("decoding", "invariant_attention") and call.site.backend == "hopper"
     assert forward.backend == ("triton" if portable_only else call.site.backend)
     assert (backward is not None) == bool(call.example.trained)
 
@@ -107,6 +126,12 @@ def test_a_call_that_would_raise_does_and_later_calls_run():
     with pytest.raises(TypeError, match="operator must be one of longspan's attention, "):
         longspan.which_kernel(longspan.nn.SwiGLU(), x)
     assert longspan.swiglu(x).shape == (2, 2)
+
+
+def test_asking_about_a_write_writes_nothing():
+    cache = torch.zeros(1, 16, 4)
+    choices = longspan.which_kernel(longspan.paged.write_latents, cache, torch.ones(1, 4), torch.tensor([3]))
+    assert choices.forward.kernel == "reference" and not cache.any()
 
 
 def test_a_fall_back_is_explained_without_a_warning(monkeypatch, recwarn):

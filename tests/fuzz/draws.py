@@ -115,7 +115,7 @@ class Case(Draws):
 
 
 def _describe(value):
-    if isinstance(value, tuple) and any(isinstance(part, tuple | torch.Tensor) for part in value):
+    if isinstance(value, tuple | list) and any(isinstance(part, tuple | torch.Tensor) for part in value):
         return ", ".join(map(_describe, value))
     if not torch.is_tensor(value):
         return repr(value)

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import longspan
+from tests.fuzz import serving
 from tests.fuzz.families import FAMILIES
-from tests.support.sites import ON_GPU, Site
+from tests.support.sites import Site, in_the_interpreter
+
+INTERPRETED = [x for x in FAMILIES if x.number == 1 or (x.number == 3 and x.kind not in serving.KINDS)]
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
@@ -13,8 +16,8 @@ def test_reference(family):
     family.run(Site("reference", "cpu"), cases=2, small=True)
 
 
-@pytest.mark.skipif(ON_GPU, reason="the interpreter runs where there is no GPU")
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family.number in (1, 3)], ids=str)
+@in_the_interpreter
+@pytest.mark.parametrize("family", INTERPRETED, ids=str)
 def test_interpreter(family):
     dtype = family.traits().dtype
     dtype = torch.float16 if dtype == torch.bfloat16 else dtype  # which it would truncate to

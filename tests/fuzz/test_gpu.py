@@ -1,4 +1,4 @@
-"""2,240 random cases against the oracles. Rerun one with `CASE=7 pytest tests/fuzz/test_gpu.py::test_family[...]`."""
+"""3,040 random cases against the oracles. Rerun one with `CASE=7 pytest tests/fuzz/test_gpu.py::test_family[...]`."""
 
 import pytest
 

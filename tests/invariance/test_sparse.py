@@ -5,68 +5,24 @@ import torch
 
 import longspan
 from longspan.device import compact
-from tests.invariance.batches import assert_same_bits, prefills_and_decoding, sized
-from tests.paged.cases import layout_of, offsets_of, with_gaps
+from tests.invariance.batches import assert_same_bits, sized
+from tests.invariance.checks import check_sparse_layer, with_holes
 from tests.support.compare import assert_accurate
 from tests.support.sites import Site, everywhere, on
 
 
-def with_holes(ids):
-    """The same ids in the same order, among half as much padding again."""
-    wider = ids.new_full((*ids.shape[:2], ids.shape[2] * 3 // 2), -1, dtype=torch.int64)
-    places = torch.rand(wider.shape, device=ids.device).argsort()[..., : ids.shape[2]].sort().values
-    return wider.scatter_(2, places, ids.long())
-
-
-def check_serving(site, lengths, index_heads, heads, dims, topk, dtype):
-    tokens, (dim, value_dim) = sum(lengths), dims
-    index_q, index_k = site.randn(tokens, index_heads, 128, dtype=dtype), site.randn(tokens, 128, dtype=dtype)
-    weights, q, kv = (
-        site.randn(tokens, index_heads),
-        site.randn(tokens, heads, dim, dtype=dtype),
-        site.randn(tokens, 1, dim, dtype=dtype),
-    )
-    choosing = {"topk": topk, "return_scores": True, "batch_invariant": True, "backend": site.backend}
-    usual = {
-        "scale": 0.1,
-        "value_dim": value_dim,
-        "sink": site.randn(heads),
-        "return_lse": True,
-        "backend": site.backend,
-    }
-    attending = usual | {"batch_invariant": True}
-
-    starts, ends = longspan.causal_ranges(offsets_of(site, lengths), tokens)
-    ids, scores = longspan.select_topk(index_q, index_k, weights, starts, ends, **choosing)
-    training = longspan.sparse_mla(q.clone().requires_grad_(), kv, ids, **attending)
-    for got, wanted in zip(training, longspan.sparse_mla(q[-4:], kv, ids[-4:], **usual), strict=True):
-        assert_accurate(got[-4:], wanted, wanted, precision=dtype)
-
-    layout = layout_of(site, lengths)
-    index_pages, latent_pages = layout.fill(index_k), layout.fill(kv[:, 0])
-    for number, step in enumerate(prefills_and_decoding(site, lengths)):
-        rows = step.rows
-        flat = longspan.select_topk(index_q[rows], index_k, weights[rows], starts[rows], ends[rows], **choosing)
-        assert_same_bits(flat, (ids, scores), rows)
-        batch = layout.table[step.sequences], step.lengths
-        paged = longspan.paged.select_topk(
-            index_q[rows], index_pages, weights[rows], *batch, cu_seqlens_q=step.offsets, **choosing
-        )
-        assert_same_bits(paged, (layout.slots_of(ids), scores), rows)
-        cache = with_gaps(latent_pages) if number % 2 else latent_pages
-        assert_same_bits(longspan.paged.sparse_mla(q[rows], cache, with_holes(paged[0]), **attending), training, rows)
-
-
 @everywhere
 def test_training_prefill_and_decoding_have_the_same_bits(site):
-    check_serving(site, sized(site, [26, 5], [700, 5, 200]), 3, 2, (32, 16), sized(site, 20, 100), torch.float32)
+    check_sparse_layer(site, sized(site, [19, 3], [700, 5, 200]), 3, 2, (32, 16), sized(site, 17, 100), torch.float32)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [None, "triton", "hopper"])
 @pytest.mark.parametrize(("index_heads", "heads"), [(32, 64), (64, 16), (128, 128)])
 def test_the_same_bits_at_model_sizes(backend, index_heads, heads):
-    check_serving(Site(backend, "cuda"), [20_000, 1, 700, 2500], index_heads, heads, (576, 512), 2048, torch.bfloat16)
+    check_sparse_layer(
+        Site(backend, "cuda"), [20_000, 1, 700, 2500], index_heads, heads, (576, 512), 2048, torch.bfloat16
+    )
 
 
 @on("reference", "triton", "hopper")
@@ -76,6 +32,7 @@ def test_the_selector_in_fp8_and_with_more_heads_than_a_team_holds(site, heads):
     queries = 2 if site == ("reference", "cpu") else queries
     (q, _), (k, k_scale) = (longspan.quantize_fp8(site.randn(*shape, 128)) for shape in ((queries, heads), (keys,)))
     weights, starts, ends = site.randn(queries, heads), site.ints([0] * queries), site.ints([keys] * queries)
+    ends[2 : sized(site, queries, 2)] = 0  # the interpreter's time goes by the rows that have keys
     options = {"topk": 50, "k_scale": k_scale, "return_scores": True, "batch_invariant": True, "backend": site.backend}
     whole, rows = longspan.select_topk(q, k, weights, starts, ends, **options), slice(1, 2)
     assert_same_bits(longspan.select_topk(q[rows], k, weights[rows], starts[rows], ends[rows], **options), whole, rows)

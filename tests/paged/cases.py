@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 WILD = 2**31 - 1
+FP8 = torch.float8_e4m3fn
 
 
 def offsets_of(site, lengths):

@@ -1,62 +1,59 @@
+import re
+from functools import partial
+
 import pytest
 import torch
 
 import longspan
-from tests.paged.cases import index_bytes, layout_of, offsets_of, with_gaps
-from tests.select.oracle import dense_scores, stable_topk
-from tests.support.compare import assert_identical
+from tests.invariance.batches import sized
+from tests.paged.cases import FP8, index_bytes, with_gaps
+from tests.paged.checks import check_select
+from tests.support.memory import temporary_bytes
 from tests.support.sites import on, strided
 
-FP8 = torch.float8_e4m3fn
 every_backend = on("reference", "triton", "hopper")
-
-
-def check(site, lengths, queries, form, topk=8, size=16, arrange=lambda x: x, outside=0, **options):
-    """Small integers and powers of two have exact scores, so that the slots must equal the oracle's."""
-    layout, counts = layout_of(site, lengths, size), queries or [1] * len(lengths)
-    tokens, dtype = sum(counts) + 2 * outside, torch.float16 if form == "copies" else FP8
-    q, k = site.randn(tokens, 3, 128).round().to(dtype), site.randn(sum(lengths), 128).round().to(dtype)
-    weights, k_scale = site.randn(tokens, 3).mul(4).round(), None
-    cache = layout.fill(k)
-    if form != "copies":
-        k_scale = site.randn(len(k)).round().exp2()
-        cache = index_bytes(cache, layout.fill(k_scale)) if form == "bytes" else cache
-        options["k_scale"] = None if form == "bytes" else layout.fill(k_scale)
-    slots, scores = longspan.paged.select_topk(
-        q, arrange(cache), weights, layout.table, layout.lengths, topk,
-        cu_seqlens_q=offsets_of(site, counts) + outside if queries else None,
-        scale=0.5, return_scores=True, backend=site.backend, **options,
-    )  # fmt: skip
-
-    ranges = [
-        (start, start + length - later)
-        for start, length, count in zip(offsets_of(site, lengths).tolist(), lengths, counts, strict=False)
-        for later in reversed(range(count))
-    ]
-    exact = dense_scores(q, k, weights, 0.5, k_scale)
-    ids = stable_topk(exact, *site.ints([(0, 0)] * outside + ranges + [(0, 0)] * outside).T, topk)
-    assert_identical(slots, layout.slots_of(ids))
-    assert_identical(scores, exact[:, None].gather(2, ids.long().clamp(min=0)).float().masked_fill(ids < 0, -torch.inf))
 
 
 @every_backend
 @pytest.mark.parametrize("form", ["copies", "codes and scales", "bytes"])
 def test_one_query_each(site, form):
-    check(site, [300, 0, 5, 64], None, form)
+    check_select(site, [300, 0, 5, 64], None, form)
 
 
 @every_backend
-@pytest.mark.parametrize(("form", "size"), [("copies", 16), ("bytes", 64)])
-def test_prefill_beside_decoding_and_rows_outside_the_offsets(site, form, size):
-    check(site, [90, 33, 5, 2, 40], [60, 1, 0, 4, 3], form, size=size, outside=1)
+@pytest.mark.parametrize(("form", "size", "prefill"), [("copies", 16, 3), ("bytes", 64, 55)])
+def test_prefill_beside_decoding_and_rows_outside_the_offsets(site, form, size, prefill):
+    """More than 64 queries in all go to the kernel that scores tiles."""
+    check_select(site, [90, 33, 5, 2, 40], [sized(site, prefill, 60), 1, 0, 4, 3], form, size=size, outside=1)
 
 
 @every_backend
 @pytest.mark.parametrize("arrange", [strided, with_gaps])
 def test_any_layout_of_bytes(site, arrange):
-    check(site, [50, 17], [2, 1], "bytes", arrange=arrange)
+    check_select(site, [50, 17], [2, 1], "bytes", arrange=arrange)
 
 
 @every_backend
 def test_long_sequences_are_planned_and_narrowed(site):
-    check(site, [40_000, 900], [2, 2], "bytes", topk=100, size=64)
+    check_select(site, [sized(site, 17_000, 40_000), 900], [2, sized(site, 6, 2)], "bytes", topk=100, size=64)
+
+
+@every_backend
+@pytest.mark.parametrize(("sequences", "entries", "arrange"), [(2, 3, strided), (300, 100, torch.clone)])
+def test_a_small_cap_names_the_least_that_works_and_is_kept(site, sequences, entries, arrange):
+    """It covers the copy of bytes with odd strides, and the work on a large table that comes from the CPU."""
+    cache = arrange(index_bytes(site.randn(9, 16, 128).to(FP8), site.randn(9, 16)))
+    table, lengths = torch.randint(9, (sequences, entries)), torch.full((sequences,), 40)
+    select = partial(
+        longspan.paged.select_topk, site.randn(2, 1, 128).to(FP8), cache, site.randn(2, 1), table, lengths, 8,
+        cu_seqlens_q=site.ints([0] * sequences + [2]), backend=site.backend,
+    )  # fmt: skip
+    if site == ("triton", "cpu") and sequences > 2:
+        pytest.skip("the interpreter's time goes by sequences")
+    with pytest.raises(ValueError, match="workspace_bytes must be at least") as error:
+        select(workspace_bytes=1)
+    least = int(re.search(r"at least (\d+)", str(error.value))[1])
+    with pytest.raises(ValueError, match=f"at least {least}"):
+        select(workspace_bytes=least - 1)
+    assert torch.equal(select(workspace_bytes=least), select())
+    assert temporary_bytes(partial(select, workspace_bytes=least), site.device) <= least

@@ -4,6 +4,7 @@ It prints the kernels that it launched, last and as JSON.
 """
 
 import functools
+import itertools
 import json
 import sys
 from functools import partial
@@ -16,8 +17,9 @@ import triton.language as tl
 
 import longspan
 from longspan.ops.select import triton_select
+from tests.paged.cases import with_gaps
 from tests.support.kernels import entry_kernels, launches
-from tests.support.operators import EXAMPLES, INDICES, PLAN, Call, Example
+from tests.support.operators import EXAMPLES, INDICES, PAGE, PLAN, Call, Example
 from tests.support.sites import Site, garbage
 
 
@@ -35,6 +37,9 @@ class Group(NamedTuple):
 ATTENTION = ("ops.attention.triton_forward", "ops.attention.triton_backward", "ops.attention.triton_bounds")
 HOPPER_ATTENTION = ("ops.attention.hopper", "ops.attention.triton_bounds", "device.hopper_sums")
 SELECT = ("select_topk", "long_rows")
+SELECTING = tuple(f"ops.select.triton_{step}" for step in ("choose", "finish", "plan", "score", "teams"))
+PAGED_SELECT = ("paged_select_topk", "paged_select_topk_fp8")
+WRITES = tuple(example.name for example in EXAMPLES if example.writes)
 GROUPS = {
     "sparse_mla": Group("triton", ("sparse_mla",), ("ops.sparse_mla.triton", "device.merge", "device.scatter")),
     "sparse_attention": Group("triton", ("sparse_attention",), ("ops.sparse_attention",)),
@@ -43,7 +48,7 @@ GROUPS = {
         ("dense_indexer_loss",),
         ("ops.indexer_loss.triton_dense", "ops.indexer_loss.triton_divergence", "ops.indexer_loss.triton_target"),
     ),
-    "select_topk": Group("triton", SELECT, ("ops.select.triton", "ops.offsets")),
+    "select_topk": Group("triton", SELECT, (*SELECTING, "ops.offsets")),
     "hopper_attention": Group("hopper", ("attention", "decoding"), HOPPER_ATTENTION),
     "hopper_select_topk": Group("hopper", SELECT, ("ops.select.hopper",)),
     "hopper_sparse_mla": Group("hopper", ("sparse_mla",), ("ops.sparse_mla.hopper", "device.hopper_sums")),
@@ -54,6 +59,26 @@ GROUPS = {
     "range_attention": Group("triton", ("range_attention",), ATTENTION),
     "hopper_range_attention": Group("hopper", ("range_attention",), HOPPER_ATTENTION),
     "elementwise": Group("triton", ("swiglu", "quantize_fp8"), ("ops.swiglu", "ops.quantize")),
+    "paged_attention": Group(
+        "triton",
+        ("paged_attention", "long_pages"),
+        ("ops.pages.triton_resolve", "ops.attention.triton_decode", "ops.attention.triton_shares"),
+    ),
+    "paged_select_topk": Group("triton", PAGED_SELECT, ("ops.select.triton_slots", "ops.pages.triton_resolve")),
+    "paged_long_rows": Group("triton", ("paged_long_rows",), SELECTING),
+    "hopper_paged_select_topk": Group("hopper", ("paged_select_topk_fp8",), ("ops.select.hopper_choose",)),
+    "paged_sparse_mla": Group(
+        "triton", ("paged_sparse_mla", "paged_sparse_mla_fp8", "gapped_latents"), ("ops.sparse_mla.triton_forward",)
+    ),
+    "hopper_paged_sparse_mla": Group(
+        "hopper", ("gapped_latents", "invariant_sparse_mla"), ("ops.sparse_mla.hopper_forward", "device.compact")
+    ),
+    "writes": Group("triton", WRITES, ("ops.pages.triton_write",)),
+    "invariant_attention": Group(
+        "triton", ("invariant_attention", "invariant_paged_attention"), ("ops.attention.triton_invariant",)
+    ),
+    "invariant_sparse_mla": Group("triton", ("invariant_sparse_mla", "invariant_select_topk"), ("device.compact",)),
+    "invariant_sparse_attention": Group("triton", ("invariant_sparse_attention",), ("device.compact",)),
 }
 
 
@@ -65,15 +90,48 @@ def _long_rows(new):
     return inputs | {"starts": new.site.ints(starts), "ends": new.site.ints(ends)}
 
 
-def _select_2048(backend, **inputs):
+def _select_2048(backend, operator=longspan.select_topk, **inputs):
     """Planned at once; with a survey; and as a graph would hold it, with a finishing kernel."""
-    select = partial(longspan.select_topk, **inputs, topk=2048, backend=backend)
+    select = partial(operator, **inputs, topk=2048, backend=backend)
     results = select(), select(query_chunk_size=8)
     with mock.patch.object(triton_select, "_is_capturing", lambda device: True):
         return *results, select(workspace_bytes=2**22)
 
 
 BY_NAME = {example.name: example for example in [*EXAMPLES, Example("long_rows", _long_rows, _select_2048)]}
+
+
+def _in_long_pages(new, queries, lengths):
+    """The sequences share pages, so that a small cache serves."""
+    table = torch.randint(new.pages, (len(lengths), max(lengths) // PAGE + 1))
+    batch = {"block_table": table, "key_lengths": lengths, "cu_seqlens_q": [0, *itertools.accumulate(queries)]}
+    return {name: new.site.ints(x) for name, x in batch.items()}
+
+
+def _long_pages(new):
+    """Sequences whose keys are split."""
+    inputs = BY_NAME["paged_attention"].inputs(new) | {"q": new.randn(4, 2 * new.heads, new.dim)}
+    return inputs | _in_long_pages(new, [1, 2, 1], [3001, 9, 700])
+
+
+def _paged_long_rows(new):
+    inputs = {"q": new.codes(67, 4, 128), "index_pages": new.index_pages(new.pages), "weights": new.randn(67, 4)}
+    return inputs | _in_long_pages(new, [64, 1, 1, 1], [2100, 2**17 + 1001, 9, 20_000])
+
+
+def _gapped_latents(new):
+    """Pages without gaps are read as flat keys."""
+    inputs = BY_NAME["paged_sparse_mla"].inputs(new)
+    return inputs | {"latent_pages": with_gaps(inputs["latent_pages"])}
+
+
+BY_NAME |= {
+    "long_pages": BY_NAME["paged_attention"]._replace(name="long_pages", inputs=_long_pages),
+    "gapped_latents": BY_NAME["paged_sparse_mla"]._replace(name="gapped_latents", inputs=_gapped_latents),
+    "paged_long_rows": Example(
+        "paged_long_rows", _paged_long_rows, partial(_select_2048, operator=longspan.paged.select_topk)
+    ),
+}
 
 
 def _with_pools(name, example):
@@ -91,21 +149,24 @@ TOKENS = 203  # more than one tile, and a ragged last one
 
 
 def with_garbage(call, inputs, dtype):
-    """Wild offsets, ranges and ids. A plan's tensors are trusted, so it is its ranges that are arbitrary."""
-    tokens = max(x.shape[-3 if x.dim() == 4 else 0] for x in inputs.values())
+    """Wild index tensors. A plan's tensors are trusted, so it is its ranges that are arbitrary."""
     if "tasks" in inputs:
+        tokens = len(inputs["q"])
         ranges = garbage(call.site.ints(torch.zeros(2, 30, 2), dtype), tokens).remainder(tokens + 1).sort().values
         plan = longspan.plan_ranges(*ranges, tokens, tokens)
         return inputs | dict(zip(PLAN, plan.by_query + plan.by_key, strict=True))
-    return inputs | {name: garbage(x.to(dtype), tokens) for name, x in inputs.items() if name in INDICES}
+    return inputs | call.wild(inputs, dtype)
 
 
 def with_non_finite_values(inputs):
     def spoiled(x):
+        kept = torch.rand(x.shape, device=x.device) < 0.99
+        if x.element_size() == 1:  # a NaN in fp8, and often in a scale
+            return x.view(torch.uint8).where(kept, 0xFF).view(x.dtype)
         values = x.new_tensor([torch.nan, torch.inf, -torch.inf])[torch.randint(3, x.shape, device=x.device)]
-        return x.where(torch.rand(x.shape, device=x.device) < 0.99, values)
+        return x.where(kept, values)
 
-    return inputs | {name: spoiled(x) for name, x in inputs.items() if x.is_floating_point()}
+    return inputs | {name: spoiled(x) for name, x in inputs.items() if x.is_floating_point() or x.dtype == torch.uint8}
 
 
 def exercise(call, tool):

@@ -1,6 +1,7 @@
 """One call per operator. An entry in EXAMPLES puts it through tests/contract and tests/sanitizer."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,13 +10,18 @@ import torch
 
 import longspan
 from longspan.ops.attention.plan import Schedule
+from tests.paged.cases import FP8, index_bytes, latent_bytes
 from tests.support.compare import assert_accurate, assert_identical
-from tests.support.sites import Site, site_params
+from tests.support.sites import Site, garbage, site_params
 
 OFFSETS = ("cu_seqlens_q", "key_spans")  # refused when wrong on the CPU, clamped on a GPU
 RANGES = ("starts", "ends")  # clamped everywhere
-INDICES = (*OFFSETS, *RANGES, "indices", "pool_starts")
+TABLES = ("block_table", "key_lengths")  # as OFFSETS
+INDICES = (*OFFSETS, *RANGES, *TABLES, "indices", "pool_starts", "slots")
 PLAN = ("tasks", "entries", "key_tasks", "key_entries")
+PAGE = 16
+CLASSES = (1, 16, 17, 80, 81, 2000)  # lengths that reach an operator's few compiled variants
+IN_FULL = "EVERY_EXAMPLE" in os.environ  # no example is brief
 
 
 def behind(rows, lead, fill):
@@ -61,6 +67,28 @@ class Maker(NamedTuple):
         """For operators whose time in the interpreter goes by queries."""
         return self._replace(tokens=-(-self.tokens // 5))
 
+    def codes(self, *shape):
+        """Whole numbers, which the tensor cores sum exactly and no cast rounds."""
+        return self.site.randn(*shape).round_().to(FP8)
+
+    @property
+    def pages(self):
+        """The table's, and a spare one."""
+        return 2 * (self.tokens // 8 + 3) + 1
+
+    def batch(self):
+        """Two sequences in shuffled pages, whose queries are those of `fewer`."""
+        table = self.site.ints(torch.randperm(self.pages)[1:]).view(2, -1).clone()
+        lengths = self.site.ints([self.tokens // 3, self.tokens + 9])
+        return {"block_table": table, "key_lengths": lengths, "cu_seqlens_q": self.fewer().offsets()}
+
+    def index_pages(self, pages):
+        return index_bytes(self.codes(pages, PAGE, 128), self.site.randn(pages, PAGE).round_().exp2_())
+
+    def latent_pages(self, pages):
+        scales, tail = self.site.randn(pages, PAGE, 4).round_().exp2_() / 4, self.randn(pages, PAGE, 64)
+        return latent_bytes(self.codes(pages, PAGE, 512), scales, tail.bfloat16())
+
 
 class Example(NamedTuple):
     name: str
@@ -70,6 +98,10 @@ class Example(NamedTuple):
     hopper: bool = False
     deterministic: bool = False  # takes that keyword
     lse: bool = False  # as its second result
+    writes: bool = False  # to its second input
+    invariant: bool = False
+    brief: bool = False  # a variant of another example, which a CPU leaves out of the rules that take long
+    classes: tuple[int, ...] = ()  # lengths that reach its variants, besides those of CLASSES
 
 
 def _attention_inputs(new):
@@ -148,8 +180,76 @@ def _quantize(backend, x):
     return values.half(), scales
 
 
+def _paged_attention_inputs(new):
+    caches = {f"{name}_pages": new.randn(new.pages, PAGE, new.heads, new.dim) for name in "kv"}
+    inputs = {"q": new.fewer().rows(2 * new.heads, new.dim), "sink": new.randn(2 * new.heads, dtype=torch.float32)}
+    return inputs | caches | new.batch()
+
+
+def _paged_attention(backend, **inputs):
+    return longspan.paged.attention(**inputs, causal=True, query_chunk_size=32, return_lse=True, backend=backend)
+
+
+def _paged_select_inputs(new):
+    few = new.fewer()
+    inputs = {"q": few.rows(new.heads + 1, new.dim), "weights": few.rows(new.heads + 1, dtype=torch.float32)}
+    k_scale = new.site.randn(new.pages, PAGE).round_().exp2_()
+    return inputs | {"index_pages": new.randn(new.pages, PAGE, new.dim), "k_scale": k_scale} | new.batch()
+
+
+def _paged_select_fp8_inputs(new):
+    few = new.fewer()
+    inputs = {"q": behind(new.codes(few.tokens, new.heads + 1, 128), new.lead, 1), "weights": few.rows(new.heads + 1)}
+    return inputs | {"index_pages": new.index_pages(new.pages)} | new.batch()
+
+
+def _paged_select(backend, **inputs):
+    return longspan.paged.select_topk(**inputs, topk=6, return_scores=True, backend=backend)
+
+
+def _paged_mla_inputs(new, quantised=False):
+    few, (heads, dim) = new.fewer(), (16, 576) if quantised or new.site.backend == "hopper" else (4, new.dim)
+    cache = new.latent_pages(new.pages) if quantised else new.randn(new.pages, PAGE, dim)
+    inputs = {"q": few.rows(heads, dim), "latent_pages": cache, "sink": new.randn(heads, dtype=torch.float32)}
+    return inputs | {"slots": few.ids(new.pages * PAGE)}
+
+
+def _paged_mla(backend, q, **inputs):
+    value_dim = 512 if q.shape[-1] == 576 else 40
+    return longspan.paged.sparse_mla(q, **inputs, scale=0.1, value_dim=value_dim, return_lse=True, backend=backend)
+
+
+def _write_example(name, operator, rows_name, cache_name, quantised_dim=None, brief=False, **options):
+    """Its result is a copy of the written cache. It then restores the cache, and so is as pure as any other example."""
+
+    def inputs(new):
+        pages, dim = -(-new.tokens // 5), quantised_dim or new.dim
+        rows = behind(new.codes(new.tokens, dim).to(new.dtype), new.lead, 1)
+        cache = getattr(new, cache_name)(pages) if quantised_dim else new.randn(pages, PAGE, dim)
+        slots = new.site.ints(torch.randperm(pages * PAGE + 2)[: new.tokens] - 1)
+        return {rows_name: rows, cache_name: cache, "slots": behind(slots, new.lead, -1)}
+
+    def run(backend, **inputs):
+        cache = inputs[cache_name]
+        before = cache.clone() if torch.is_tensor(cache) else None
+        getattr(longspan.paged, operator)(**inputs, **options, backend=backend)
+        after = cache.clone()
+        cache.copy_(before)
+        return (after,)
+
+    return Example(name, inputs, run, writes=True, brief=brief)
+
+
+def _invariant(example):
+    def run(backend, **inputs):
+        return example.run(backend, **inputs, batch_invariant=True)
+
+    return example._replace(name=f"invariant_{example.name}", run=run, invariant=True, brief=True)
+
+
 LOSS = ("index_q", "index_k", "weights")
 ATTENDS = {"hopper": True, "deterministic": True, "lse": True}
+PAGED_SELECTS = {"hopper": True, "brief": True, "classes": (400,)}
 EXAMPLES = [
     Example("attention", _attention_inputs, _attention, ("q", "k", "v", "sink"), **ATTENDS),
     Example(
@@ -196,7 +296,22 @@ EXAMPLES = [
         lambda backend, x: (longspan.swiglu7(x, backend=backend),),
         ("x",),
     ),
+    Example("paged_attention", _paged_attention_inputs, _paged_attention, lse=True, classes=(150,)),
+    Example("paged_select_topk", _paged_select_inputs, _paged_select, **PAGED_SELECTS),
+    Example("paged_select_topk_fp8", _paged_select_fp8_inputs, _paged_select, **PAGED_SELECTS),
+    Example("paged_sparse_mla", _paged_mla_inputs, _paged_mla, hopper=True, lse=True, brief=True),
+    Example("paged_sparse_mla_fp8", lambda new: _paged_mla_inputs(new, True), _paged_mla, lse=True, brief=True),
+    _write_example("write_latents", "write_latents", "kv", "latent_pages"),
+    _write_example("write_latents_fp8", "write_latents", "kv", "latent_pages", 576, brief=True),
+    _write_example("write_index_keys", "write_index_keys", "k", "index_pages", brief=True),
+    _write_example("write_index_keys_fp8", "write_index_keys", "k", "index_pages", 128, brief=True, rotate=False),
 ]
+BY_NAME = {example.name: example for example in EXAMPLES}
+EXAMPLES += [
+    _invariant(BY_NAME[name])
+    for name in ("attention", "paged_attention", "select_topk", "sparse_mla", "sparse_attention")
+]
+BY_NAME |= {example.name: example for example in EXAMPLES}
 
 
 def wavy(result):
@@ -217,6 +332,27 @@ class Call(NamedTuple):
 
     def run(self, **inputs):
         return self.example.run(self.site.backend, **inputs)
+
+    def on_the_cpu(self, inputs):
+        """Those inputs that may be there."""
+        names = (*OFFSETS, *RANGES, *TABLES, *["slots"] * self.example.writes)
+        return {name: x.cpu() for name, x in inputs.items() if name in names}
+
+    def wild(self, inputs, dtype):
+        """Garbage for each index tensor, some of it in range. A write's slots must be distinct."""
+        tokens = max(x.shape[-3 if x.dim() == 4 else 0] for x in inputs.values())
+        sizes = {}
+        for cache in (x for name, x in inputs.items() if name.endswith("_pages")):
+            slots = cache.shape[:2].numel()
+            queries = len(next(iter(inputs.values())))
+            sizes = {"block_table": len(cache), "slots": slots, "cu_seqlens_q": queries}
+        if "block_table" in inputs:
+            sizes["key_lengths"] = inputs["block_table"].shape[1] * PAGE
+        wild = {name: garbage(x.to(dtype), sizes.get(name, tokens)) for name, x in inputs.items() if name in INDICES}
+        if self.example.writes:
+            slots = wild["slots"]
+            slots[(slots[:, None] == slots).tril(-1).any(1) & (slots >= 0) & (slots < sizes["slots"])] = -1
+        return wild
 
     def leaves(self, inputs):
         return {name: inputs[name].detach().requires_grad_() for name in self.example.trained if name in inputs}
@@ -260,14 +396,24 @@ def assert_alike(actual, expected, precision=torch.float16):
             assert_identical({name: actual[name]}, {name: wanted})
 
 
-def every_call(*backends, where=lambda call: True):
-    """Parametrise `call` over the examples and the backends' sites; by default, over all backends."""
+def _has_site(example, site, brief_on):
+    if site.device == "cpu":
+        return IN_FULL or site.backend in brief_on or not example.brief
+    if site == ("reference", "cuda"):
+        return not example.invariant  # it goes row by row, which takes minutes at the GPU's sizes
+    return site.backend != "hopper" or example.hopper
+
+
+def every_call(*backends, where=lambda call: True, brief_on=("reference",)):
+    """Parametrise `call` over the examples and the backends' sites; by default, over all backends.
+
+    On a CPU, the brief examples run on the backends `brief_on`, or on all with EVERY_EXAMPLE=1 in the environment.
+    """
     calls = [
         pytest.param(call, id=f"{example.name}-{site.id}", marks=site.marks)
         for example in EXAMPLES
         for site in site_params(*backends or ("reference", "triton", "hopper"))
-        if (call := Call(example, *site.values)).site.backend != "hopper" or example.hopper
-        if where(call)
+        if _has_site(example, *site.values, brief_on) and where(call := Call(example, *site.values))
     ]
     return pytest.mark.parametrize("call", calls)
 

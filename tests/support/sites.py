@@ -6,6 +6,7 @@ import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
+in_the_interpreter = pytest.mark.skipif(ON_GPU, reason="the interpreter runs where there is no GPU")
 
 
 class Site(NamedTuple):
@@ -22,7 +23,7 @@ class Site(NamedTuple):
 def _param(backend, device):
     marks = [pytest.mark.gpu] if device == "cuda" else []
     if (backend, device) == ("triton", "cpu"):
-        marks.append(pytest.mark.skipif(ON_GPU, reason="the interpreter runs where there is no GPU"))
+        marks.append(in_the_interpreter)
     return pytest.param(Site(backend, device), id=f"{backend}-{device}", marks=marks)
 
 
