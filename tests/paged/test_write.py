@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import longspan
+from longspan.core import kernels
+from longspan.device import obstacles
 from tests.paged.cases import index_bytes, latent_bytes, with_gaps
 from tests.support.compare import assert_identical
 from tests.support.sites import everywhere, strided
@@ -47,6 +49,16 @@ def test_quantised_latents(site, arrange):
     codes, scales = longspan.quantize_fp8(kv[:, :512].view(8, 4, 128), rotate=False, backend=site.backend)
     new = codes.flatten(1), scales, kv[:, 512:].bfloat16()
     assert_identical(cache, latent_bytes(*(written(site, *pair) for pair in zip(old, new, strict=True))))
+
+
+def test_a_quantising_write_that_falls_back_warns_once(monkeypatch):
+    monkeypatch.setattr(kernels, "wants_reference", lambda backend, device: backend == "reference")  # as on a GPU
+    monkeypatch.setattr(obstacles, "_kernel_obstacle", lambda *_: "it has no fp8")
+    cache = torch.zeros(1, 16, 656, dtype=torch.uint8)
+    kernels._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="it has no fp8") as caught:
+        longspan.paged.write_latents(cache, torch.ones(1, 576), torch.tensor([3]))
+    assert len(caught) == 1 and cache[0, 3].any()
 
 
 @everywhere

@@ -46,10 +46,10 @@ def _width(table: Tensor) -> int:
     return ((table.shape[1] or 1) + WIDTH_STEP - 1) // WIDTH_STEP * WIDTH_STEP  # `torch.sym_max` would spoil a tape
 
 
-def resolving_bytes(table: Tensor, queries: int) -> int:
-    """A bound on the memory that `resolve_batch` held while it made this table, on any backend."""
+def resolving_bytes(table: Tensor, queries: int, in_pytorch: bool) -> int:
+    """A bound on the memory that `resolve_batch` held while it made this table, in PyTorch or with its kernel."""
     sequences, width = table.shape
-    return 16 * (sequences + 2) * width + 64 * (sequences + queries) + 2**13
+    return 16 * (sequences + 2) * width + 64 * sequences + (64 if in_pytorch else 8) * queries + 2**13
 
 
 def _check_values(given: Given, cu_seqlens_q: Tensor | None) -> None:

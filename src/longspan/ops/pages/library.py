@@ -11,6 +11,7 @@ from longspan.core.offsets import upload
 from longspan.core.operator import Operator
 from longspan.core.tape import one_step, share_memory
 from longspan.device.obstacles import triton_obstacle
+from longspan.ops.pages import reference
 from longspan.ops.quantize.api import quantize_fp8
 
 
@@ -62,6 +63,8 @@ def _mark_changed(cache: Tensor) -> Tensor:
 
 def _write(problem: Problem) -> None:
     kernel, cache = FORWARD.module_for(problem), problem.cache
+    if kernel is reference:  # so that a fall-back warns once, and not again for the quantiser
+        problem = problem._replace(backend="reference")
     if cache.numel() and problem.rows.numel():
         if share_memory(cache, problem.rows):  # a kernel could overwrite a row before it has read it
             problem = problem._replace(rows=problem.rows.clone())

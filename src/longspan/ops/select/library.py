@@ -46,7 +46,7 @@ def _with_ranges_uploaded(problem: Problem) -> Problem:
     return problem._replace(starts=upload(starts, device), ends=upload(ends, device), spent_bytes=spent)
 
 
-def _with_pages_opened(problem: Problem) -> Problem:
+def _with_pages_opened(problem: Problem, kernel: Kernel) -> Problem:
     """The resolved table and ranges are temporary memory too."""
     assert problem.table is not None
     k, k_scale = problem.k, problem.k_scale
@@ -55,7 +55,7 @@ def _with_pages_opened(problem: Problem) -> Problem:
         readable = pages.with_whole_words(k, dense_pages=True)
         spent += 0 if readable is k else allocated(k.nbytes)
         k, k_scale = pages.index_parts(readable)
-    peak = resolving_bytes(problem.table, problem.q.shape[0])
+    peak = resolving_bytes(problem.table, problem.q.shape[0], kernel is REFERENCE)
     return problem._replace(k=k, k_scale=k_scale, spent_bytes=spent, earlier_peak=peak)
 
 
@@ -64,7 +64,7 @@ def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
     ids, scores = _outputs(problem)
     if problem.q.shape[0] == 0 or problem.k.shape[0] == 0 or problem.keys == 0:
         return ids.fill_(-1), scores.fill_(-torch.inf)
-    problem = _with_ranges_uploaded(problem) if problem.table is None else _with_pages_opened(problem)
+    problem = _with_ranges_uploaded(problem) if problem.table is None else _with_pages_opened(problem, kernel)
     arguments = problem, ids, scores if problem.return_scores else None
     if kernel is REFERENCE:
         reference.select(*arguments)
