@@ -137,7 +137,7 @@ def test_packed_queries_on_pages(site, size):
 def test_pages_have_no_backward():
     q, cache, offsets = torch.randn(1, 1, 8, requires_grad=True), torch.randn(1, 16, 1, 8), offsets_of(CPU, [1])
     out = flash_attn_varlen_func(q, cache, cache, offsets, offsets, 1, 1, block_table=CPU.ints([[0]]))
-    with pytest.raises(RuntimeError, match="paged_attention"):
+    with pytest.raises(RuntimeError, match="is for inference"):
         out.sum().backward()
     assert not flash_attn_with_kvcache(q[None], cache, cache).requires_grad
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import longspan
-from longspan.integrations.transformers import dsa_attention
+from longspan.integrations.transformers import dsa, dsa_attention, dsa_block, dsa_heads
 from longspan.integrations.transformers.families import decoder_of
 from tests.integrations.transformers.models import (
     assert_same,
@@ -177,14 +177,18 @@ def test_every_way_of_calling_the_model_adds_it_once():
     assert [other(ids, labels=ids).loss for other in copies] == [expected.loss] * 2
 
 
-def test_after_a_graph_break_the_next_batch_compiles_nothing():
+def test_after_a_graph_break_the_next_batch_compiles_nothing(monkeypatch):
     torch.compiler.reset()
     _, model = pair("deepseek_v32", num_hidden_layers=1)
     compiled = torch.compile(longspan.patch(model, indexer_loss_weight=WEIGHT), backend="eager")
     ids = random_ids("cpu")
     batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(ids.shape[1])[None] % 10, "use_cache": False}
     with torch._dynamo.config.patch(error_on_recompile=True):
-        assert [compiled(**batch).loss for _ in range(2)] == [model(**batch).loss] * 2
+        losses = [compiled(**batch).loss for _ in range(2)]
+    # Two shortcuts of eager calls round differently: plain short documents, and RoPE in place.
+    monkeypatch.setattr(dsa, "_plain_length", lambda *_: 0)
+    monkeypatch.setattr(dsa_block, "map_heads", lambda *args, invariant: dsa_heads.map_heads(*args, invariant=True))
+    assert losses == [model(**batch).loss] * 2
 
 
 def test_it_compiles_whole_with_checkpointing():
