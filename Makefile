@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
 # The oldest transformers for the dense families, and for the sparse ones.
 OLDEST := 5.16.0 5.26.0
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-wide lint
 
 demo: .venv/installed
 	$(BIN)/python -m longspan
@@ -12,8 +12,11 @@ demo: .venv/installed
 test: .venv/installed
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/installed $(OLDEST:%=.venv/transformers-%)
-	$(PYTEST) -m slow
+test-slow: .venv/installed
+	$(PYTEST) -m "slow and not wide"
+
+test-wide: .venv/installed $(OLDEST:%=.venv/transformers-%)
+	$(PYTEST) -m wide
 	for release in $(OLDEST); do \
 		PYTHONPATH=.venv/transformers-$$release $(PYTEST) -p no:huggingface_hub tests/integrations/transformers \
 			-m "not slow" -k "not compile and not example" || exit; \

@@ -12,9 +12,12 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     timeout-minutes: 45
+    strategy:
+      matrix:
+        command: [.ci/run, make test-wide]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: .ci/run
+      - run: ${{ matrix.command }}

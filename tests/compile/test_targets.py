@@ -23,7 +23,10 @@ print(resources(compiled[-1])["serialised"])
 """
 
 
-@pytest.mark.parametrize(("architecture", "backend"), [("sm_90", "hopper"), *((name, "triton") for name in TARGETS)])
+@pytest.mark.parametrize(
+    ("architecture", "backend"),
+    [("sm_90", "hopper"), *(pytest.param(name, "triton", marks=pytest.mark.wide) for name in TARGETS)],
+)
 def test_kernels_fit(architecture, backend):
     operators = ["hopper"] if backend == "hopper" else [call.__name__ for call in PORTABLE]
     report = python_output("-m", "tests.compile.calls", architecture, *operators)

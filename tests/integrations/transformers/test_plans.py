@@ -143,6 +143,7 @@ def test_the_main_families_on_two_ranks(tmp_path):
     run_world(2, tmp_path, checks)
 
 
+@pytest.mark.wide
 def test_every_other_family_on_two_ranks(tmp_path):
     others = [family for family in FAMILIES if family not in (*MAIN_FAMILIES, "qwen4_exp")]  # a copy of qwen4_moe
     checks = {
