@@ -175,6 +175,7 @@ def hopper(architecture):
     apart = empty(8, 2, 64, 576, dtype=torch.bfloat16)[:, 0]  # pages with gaps between them
     q, options = empty(128, 64, 576, dtype=apart.dtype), {"batch_invariant": True, "backend": "hopper"}
     longspan.paged.sparse_mla(q, apart, ids, scale=0.1, value_dim=512, **options)
+    longspan.paged.sparse_mla(q, empty(8, 64, 656, dtype=torch.uint8), ids, scale=0.1, value_dim=512, **options)
     q, k = empty(300, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
     longspan.select_topk(q, k, empty(300, 32), ids[0, 0, :300], ids[0, 0, :300], 2048, backend="hopper")
     yield "every operator"

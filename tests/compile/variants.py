@@ -80,6 +80,9 @@ def sparse_mla():
             options = {"sink": empty(64) if extras else None, "deterministic": extras, "backend": backend}
             out = longspan.sparse_mla(q, empty(64, 1, dim, dtype=dtype), ids, scale=0.1, value_dim=512, **options)
             out.backward(out.detach())
+        q, ids = empty(512, 64, 288, dtype=torch.bfloat16), torch.zeros(512, 1, 512, dtype=torch.int32)
+        out = longspan.sparse_mla(q, q[:, :1], ids, scale=0.1, value_dim=256, backend=backend)
+        out.backward(out.detach())
         many = torch.empty(2**17, 1, 576, dtype=torch.bfloat16, requires_grad=True)  # more keys than L2 holds
         q, ids = empty(4096, 16, 576, dtype=many.dtype), torch.zeros(4096, 1, 2048, dtype=torch.int32)
         out = longspan.sparse_mla(q, many, ids, scale=0.1, value_dim=512, backend=backend)
@@ -126,6 +129,9 @@ def serving():
     slots = longspan.paged.select_topk(index_q, index_keys, empty(2, 4), *batch_of(2), 8, backend="triton")
     for queries in (q, q.bfloat16()):
         longspan.paged.sparse_mla(queries, latents, slots, scale=0.1, value_dim=512, **options)
+    for dtype in HALVES:
+        longspan.paged.sparse_mla(q.to(dtype), latents, slots, scale=0.1, value_dim=512, backend="hopper")
+    longspan.paged.select_topk(index_q, index_keys.view(1, 64, 132), empty(2, 4), *batch_of(2), 8, backend="hopper")
     longspan.paged.write_index_keys(index_keys, q[:, 0, :128], slots[:, 0, 0], backend="triton")
     longspan.sparse_attention(q[..., :48], cache[0], cache[0], slots, block_size=4, ends=offsets[1:], **options)
 

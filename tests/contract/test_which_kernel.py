@@ -44,7 +44,8 @@ for queries, backend in ((1024, None), (1, None), (16, None), (32, None), (1, "h
     operands = new(queries, 64, 576), new(9, 1, 576), ids[:queries]
     show(longspan.sparse_mla, *operands, scale=1.0, value_dim=512, backend=backend)
 show(longspan.select_topk, q, q[:, 0], q[..., 0], ids[:, 0, 0], ids[:, 0, 0], 8)
-show(longspan.attention, q, q, q, batch_invariant=True)
+for queries, softcap in ((q, None), (q[:1], None), (q, 9.0)):
+    show(longspan.attention, queries, q, q, softcap=softcap, batch_invariant=True)
 show(longspan.sparse_mla, *operands, scale=1.0, value_dim=512, batch_invariant=True)
 pages, batch, latents = new(9, 16, 4, 64), (ids[:, 0], ids[:, 0, 0]), new(9, 16, 656).byte()
 on_cpu = [torch.zeros_like(x, device="cpu") for x in batch]
@@ -89,13 +90,15 @@ def test_the_choices_on_an_h100():
         "hopper_forward hopper_backward",
         "hopper_forward hopper_backward",
         "hopper_choose",
+        "hopper_forward hopper_backward",
+        "triton_invariant hopper_backward",
         "triton_invariant hopper_backward",
         "hopper_forward hopper_backward",
         "triton_decode",
         "triton_invariant",
         "hopper_choose",
         "hopper_forward",
-        "triton_forward",
+        "hopper_forward",
         "reference",
         "triton_write",
         "0 it takes 16-bit inputs whose head dims are multiples of 8, got torch.bfloat16 with 100 and 100",

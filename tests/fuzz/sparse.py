@@ -45,10 +45,10 @@ def _sink(case, heads):
 
 def _mla_traits(draws, dealt):
     usual = dealt.backend == "hopper" or draws.chance(0.7 if dealt.backend is None else 0.3)
-    value_dim = 512 if usual else draws.one_of(8, 24, 64, 100, 256)
+    value_dim = draws.one_of(512, 512, 256) if usual else draws.one_of(8, 24, 64, 100, 256)
     return {
         "value_dim": value_dim,
-        "dim": value_dim + (draws.one_of(64, 64, 0) if usual else draws.one_of(0, 1, 16, 40, 64)),
+        "dim": value_dim + (draws.one_of(64, 64, 32, 0) if usual else draws.one_of(0, 1, 16, 40, 64)),
         "group_heads": draws.one_of(1, 5, 16, 24, 64, 72, 128),
         "groups": draws.one_of(1, 1, 2, 3),
         "decoding": dealt.turn % 2 == 1,

@@ -22,9 +22,17 @@ def test_training_prefill_and_decoding_have_the_same_bits(site, mask):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("heads", "dims"), [((64, 8), (64, 64)), ((24, 24), (128, 128)), ((12, 2), (192, 128))])
+@pytest.mark.parametrize(
+    ("heads", "dims"), [((64, 8), (64, 64)), ((24, 24), (128, 128)), ((12, 2), (192, 128)), ((16, 2), (256, 256))]
+)
 def test_the_same_bits_at_model_sizes(heads, dims, dtype, mask):
     check_attention(Site(None, "cuda"), [9000, 1, 700, 2048, 130], heads, dims, dtype, MASKS[mask])
+
+
+@on("hopper")
+@pytest.mark.parametrize("dims", [(40, 32), (72, 96)])
+def test_the_hopper_kernel_and_the_portable_one_agree_at_odd_dims(site, dims):
+    check_attention(site, [2900, 9, 300], (6, 2), dims, torch.bfloat16, {"causal": True, "scale": 0.9})
 
 
 @on("triton")

@@ -33,6 +33,13 @@ def test_any_layout_of_bytes(site, arrange):
     check_select(site, [50, 17], [2, 1], "bytes", arrange=arrange)
 
 
+@on("hopper")
+@pytest.mark.parametrize(("form", "size"), [("copies", 128), ("codes and scales", 256), ("bytes", 64)])
+@pytest.mark.parametrize("arrange", [torch.clone, with_gaps])
+def test_pages_that_hold_whole_tiles(site, form, size, arrange):
+    check_select(site, [3000, 0, 5, 64, 1100], [1, 0, 2, 4, 3], form, 100, size, arrange, heads=32)
+
+
 @every_backend
 def test_long_sequences_are_planned_and_narrowed(site):
     check_select(site, [sized(site, 17_000, 40_000), 900], [2, sized(site, 6, 2)], "bytes", topk=100, size=64)

@@ -66,12 +66,16 @@ GROUPS = {
     ),
     "paged_select_topk": Group("triton", PAGED_SELECT, ("ops.select.triton_slots", "ops.pages.triton_resolve")),
     "paged_long_rows": Group("triton", ("paged_long_rows",), SELECTING),
-    "hopper_paged_select_topk": Group("hopper", ("paged_select_topk_fp8",), ("ops.select.hopper_choose",)),
+    "hopper_paged_select_topk": Group(
+        "hopper", ("paged_select_topk_fp8", "tiles_in_pages"), ("ops.select.hopper_choose", "ops.select.hopper_teams")
+    ),
     "paged_sparse_mla": Group(
         "triton", ("paged_sparse_mla", "paged_sparse_mla_fp8", "gapped_latents"), ("ops.sparse_mla.triton_forward",)
     ),
     "hopper_paged_sparse_mla": Group(
-        "hopper", ("gapped_latents", "invariant_sparse_mla"), ("ops.sparse_mla.hopper_forward", "device.compact")
+        "hopper",
+        ("gapped_latents", "invariant_sparse_mla", "paged_sparse_mla_fp8"),
+        ("ops.sparse_mla.hopper_forward", "device.compact"),
     ),
     "writes": Group("triton", WRITES, ("ops.pages.triton_write",)),
     "invariant_attention": Group(
@@ -119,6 +123,11 @@ def _paged_long_rows(new):
     return inputs | _in_long_pages(new, [64, 1, 1, 1], [2100, 2**17 + 1001, 9, 20_000])
 
 
+def _tiles_in_pages(new):
+    """Pages that TMA can read."""
+    return BY_NAME["paged_select_topk_fp8"].inputs(new) | {"index_pages": new.index_pages(new.pages, 64)}
+
+
 def _gapped_latents(new):
     """Pages without gaps are read as flat keys."""
     inputs = BY_NAME["paged_sparse_mla"].inputs(new)
@@ -127,6 +136,7 @@ def _gapped_latents(new):
 
 BY_NAME |= {
     "long_pages": BY_NAME["paged_attention"]._replace(name="long_pages", inputs=_long_pages),
+    "tiles_in_pages": BY_NAME["paged_select_topk_fp8"]._replace(name="tiles_in_pages", inputs=_tiles_in_pages),
     "gapped_latents": BY_NAME["paged_sparse_mla"]._replace(name="gapped_latents", inputs=_gapped_latents),
     "paged_long_rows": Example(
         "paged_long_rows", _paged_long_rows, partial(_select_2048, operator=longspan.paged.select_topk)
@@ -185,6 +195,11 @@ def exercise(call, tool):
     if call.site.backend == "triton":  # a dim that fills no tile
         inputs = call.inputs(TOKENS, dim=41)
         call.everything({name: x.long() if name in INDICES else x for name, x in inputs.items()})
+    if call.site.backend == "hopper" and call.example.name == "sparse_mla":  # a tail that fills half its tile
+        narrow = with_garbage(call, inputs, torch.int32) | {name: inputs[name][..., :288] for name in ("q", "kv")}
+        call.everything(
+            narrow, partial(longspan.sparse_mla, scale=0.1, value_dim=256, return_lse=True, backend="hopper")
+        )
     for dim in (136, 256) if hopper_attention else ():
         call.everything(with_garbage(call, call.inputs(TOKENS, dim=dim), torch.int32))
     call.everything(with_garbage(call, inputs, torch.int64))

@@ -11,6 +11,7 @@ import torch
 
 import longspan
 from tests.attention import cases as attention
+from tests.paged.cases import latent_bytes, random_latents
 from tests.select import cases as select
 from tests.sparse_mla import cases as sparse_mla
 from tests.support.compare import assert_accurate, assert_identical, results_and_gradients
@@ -42,13 +43,21 @@ def planned_attention():
     return partial(results_and_gradients, partial(run, return_lse=True), inputs, attention.upstream_for(HOPPER, inputs))
 
 
-def sparse_attention(dim, **options):
+def sparse_attention(dim, value_dim=512, **options):
     inputs = sparse_mla.operands(HOPPER, 211, 1500, heads=72, dim=dim)
     ids = sparse_mla.random_ids(HOPPER, inputs, 333, padding=0)
     ids[::3, :, ::5] = -1
     ids.masked_fill_(torch.arange(333, device="cuda") >= torch.randint(-20, 360, (211, 1, 1), device="cuda"), -1)
-    upstream = sparse_mla.upstream_for(HOPPER, inputs)
-    return partial(results_and_gradients, sparse_mla.attend(HOPPER, ids, **options), inputs, upstream)
+    upstream = sparse_mla.upstream_for(HOPPER, inputs, value_dim)
+    attend = sparse_mla.attend(HOPPER, ids, value_dim=value_dim, **options)
+    return partial(results_and_gradients, attend, inputs, upstream)
+
+
+def quantised_latents():
+    cache = latent_bytes(*random_latents(HOPPER, 1536)[0]).view(-1, 64, 656)
+    q, slots = HOPPER.randn(211, 72, 576, dtype=torch.bfloat16), torch.randint(-99, 1536, (211, 1, 333), device="cuda")
+    run = partial(longspan.paged.sparse_mla, q, cache, slots, scale=0.05, value_dim=512, backend="hopper")
+    return lambda: {"result": run()}
 
 
 def selection(queries, keys, topk):
@@ -59,7 +68,7 @@ def selection(queries, keys, topk):
     return lambda: {f"result {i}": x for i, x in enumerate(run())}
 
 
-# name: (the operator's folder, what makes the call)
+# name: (the folder or module whose Gluon kernels it launches, what makes the call)
 CALLS = {
     "attention-128-causal": ("attention", partial(packed_attention, 128, torch.bfloat16, causal=True)),
     "attention-64-window": ("attention", partial(packed_attention, 64, torch.float16, window=(700, 90), softcap=9.0)),
@@ -70,6 +79,8 @@ CALLS = {
     "range_attention": ("attention", planned_attention),
     "sparse_mla-576": ("sparse_mla", partial(sparse_attention, 576)),
     "sparse_mla-512": ("sparse_mla", partial(sparse_attention, 512)),
+    "sparse_mla-288": ("sparse_mla", partial(sparse_attention, 288, 256)),
+    "sparse_mla-quantised": ("sparse_mla.hopper_forward", quantised_latents),
     "sparse_mla-deterministic": ("sparse_mla", partial(sparse_attention, 576, deterministic=True)),
     "select-prefill": ("select", partial(selection, 701, 40_001, 2048)),
     "select-decoding": ("select", partial(selection, 67, 140_001, 1999)),

@@ -27,6 +27,8 @@ def either_forward(request, monkeypatch):
     [
         (128, 1, 576, 512, torch.bfloat16),
         (72, 1, 512, 512, torch.float16),
+        (32, 1, 320, 256, torch.bfloat16),
+        (80, 2, 288, 256, torch.float16),
         (6, 2, 41, 24, torch.float32),
         (2, 1, 576, 512, torch.float32),
     ],

@@ -82,8 +82,8 @@ class Maker(NamedTuple):
         lengths = self.site.ints([self.tokens // 3, self.tokens + 9])
         return {"block_table": table, "key_lengths": lengths, "cu_seqlens_q": self.fewer().offsets()}
 
-    def index_pages(self, pages):
-        return index_bytes(self.codes(pages, PAGE, 128), self.site.randn(pages, PAGE).round_().exp2_())
+    def index_pages(self, pages, size=PAGE):
+        return index_bytes(self.codes(pages, size, 128), self.site.randn(pages, size).round_().exp2_())
 
     def latent_pages(self, pages):
         scales, tail = self.site.randn(pages, PAGE, 4).round_().exp2_() / 4, self.randn(pages, PAGE, 64)
@@ -250,6 +250,7 @@ def _invariant(example):
 LOSS = ("index_q", "index_k", "weights")
 ATTENDS = {"hopper": True, "deterministic": True, "lse": True}
 PAGED_SELECTS = {"hopper": True, "brief": True, "classes": (400,)}
+PAGED_MLA = {"hopper": True, "lse": True, "brief": True}
 EXAMPLES = [
     Example("attention", _attention_inputs, _attention, ("q", "k", "v", "sink"), **ATTENDS),
     Example(
@@ -299,8 +300,8 @@ EXAMPLES = [
     Example("paged_attention", _paged_attention_inputs, _paged_attention, lse=True, classes=(150,)),
     Example("paged_select_topk", _paged_select_inputs, _paged_select, **PAGED_SELECTS),
     Example("paged_select_topk_fp8", _paged_select_fp8_inputs, _paged_select, **PAGED_SELECTS),
-    Example("paged_sparse_mla", _paged_mla_inputs, _paged_mla, hopper=True, lse=True, brief=True),
-    Example("paged_sparse_mla_fp8", lambda new: _paged_mla_inputs(new, True), _paged_mla, lse=True, brief=True),
+    Example("paged_sparse_mla", _paged_mla_inputs, _paged_mla, **PAGED_MLA),
+    Example("paged_sparse_mla_fp8", lambda new: _paged_mla_inputs(new, True), _paged_mla, **PAGED_MLA),
     _write_example("write_latents", "write_latents", "kv", "latent_pages"),
     _write_example("write_latents_fp8", "write_latents", "kv", "latent_pages", 576, brief=True),
     _write_example("write_index_keys", "write_index_keys", "k", "index_pages", brief=True),

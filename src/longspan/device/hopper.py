@@ -125,10 +125,13 @@ def copy_layout(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def copy_rows(target: gl.shared_memory_descriptor, rows: gl.tensor, present: gl.tensor) -> None:
-    """Start copying from the addresses `rows`. Absent rows are not read, and arrive as zeros."""
-    features = gl.arange(0, target.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
-    copy_async(target, rows[:, None] + features[None, :], present[:, None])
+def copy_rows(
+    target: gl.shared_memory_descriptor, rows: gl.tensor, present: gl.tensor, FEATURES: gl.constexpr = 512
+) -> None:
+    """Start copying from the addresses `rows`. Absent rows, and features from FEATURES on, arrive as zeros."""
+    features = gl.arange(0, target.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
+    wanted = present[:, None] & (features < FEATURES) if FEATURES < target.shape[1] else present[:, None]
+    copy_async(target, rows[:, None] + features, wanted)
 
 
 @gluon.jit

@@ -21,7 +21,7 @@ def softmax_weights(
     if SLACK > 0:
         new_max = tl.where(new_max > running_max + SLACK, new_max, running_max)
     shift = shift_for(new_max)
-    return tl.exp2(scores * scale - shift[:, None]), tl.exp2(running_max - shift), new_max
+    return tl.exp2(tl.fma(scores, scale, -shift[:, None])), tl.exp2(running_max - shift), new_max
 
 
 @triton.jit

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from longspan.core.backends import MAX_TOKENS
 from longspan.ops.attention.problem import Problem
 
+SHORT_SEQUENCE = 1024  # keys, up to which reading them sets the pace
 LONG_WALK = 2048  # tokens, from which little of a third consumer's work falls outside the mask
 
 
@@ -12,6 +14,7 @@ class Forward(NamedTuple):
     query_stages: int
     key_stages: int
     value_stages: int
+    slack: int = 0  # of the running maximum, so that rows rarely rescale
 
 
 class Backward(NamedTuple):
@@ -23,7 +26,7 @@ class Backward(NamedTuple):
 
 
 FORWARD = {
-    (64, 64): Forward(128, 2, 4, 4),
+    (64, 64): Forward(128, 2, 4, 4, slack=4),
     (128, 128): Forward(128, 1, 3, 3),
     (192, 128): Forward(128, 1, 2, 2),
     (256, 256): Forward(64, 1, 3, 2),
@@ -46,3 +49,18 @@ def consumers_for(problem: Problem) -> int:
     """Of the forward, 64 queries each. With 64 features the softmax sets the pace, and registers allow a third."""
     walk = min(len(problem.q) // max(problem.sequences, 1), problem.left + problem.right)
     return 3 if widths_for(problem) == (64, 64) and problem.by_query is None and walk >= LONG_WALK else 2
+
+
+def heads_together(problem: Problem) -> int:
+    """Those of one key head, whose keys then stay in L2. Short sequences take all, which lie together in memory."""
+    heads, keys = problem.q.shape[1], problem.k.shape[:-2].numel()
+    short = keys <= SHORT_SEQUENCE * problem.sequences
+    return heads if short or problem.by_query is not None else heads // problem.k.shape[-2]
+
+
+def matched_forward(problem: Problem) -> Forward | None:
+    """The forward's tiles, if the portable batch-invariant kernel can give their bits. No length has a say in that."""
+    if problem.q.element_size() != 2 or problem.left < MAX_TOKENS or problem.softcap or problem.scale <= 0:
+        return None
+    widths = widths_for(problem)
+    return FORWARD[widths] if widths[0] == widths[1] else None

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from longspan.core.sinks import merged_sink
+from longspan.device.folds import fold, thread_sums, total_of_threads
 from longspan.device.hopper import (
     FLAT,
     fast_tanh,
@@ -132,14 +133,12 @@ def _receive_note(query_ring: Ring, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _head_and_slot(ticket: gl.tensor, slots: gl.tensor, plan: Plan, counts: Counts) -> tuple[gl.tensor, gl.tensor]:
-    """The order in which tasks are claimed."""
-    if plan is None:  # one key head at a time, so that its keys stay in L2; the last queries first, which see the most
-        group = counts.group
-        head, slot = ticket // (slots * group) * group + ticket % group, slots - 1 - ticket // group % slots
-    else:
-        head, slot = ticket % counts.heads, ticket // counts.heads
-    return head, slot
+def _head_and_slot(
+    ticket: gl.tensor, slots: gl.tensor, together: gl.tensor, plan: Plan
+) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
+    """The order in which tasks are claimed. A plan lists the longest first; otherwise those are the last queries."""
+    head, slot = ticket // (slots * together) * together + ticket % together, ticket // together % slots
+    return head, slots - 1 - slot if plan is None else slot
 
 
 @gluon.jit
@@ -154,14 +153,15 @@ def _send_tile(
 
 @gluon.jit
 def _load_tasks(
-    claimed: gl.tensor, slots: gl.tensor, plan: Plan, operands: Operands, counts: Counts, sources: Sources, rings: Rings
-) -> None:
+    claimed: gl.tensor, slots: gl.tensor, together: gl.tensor, plan: Plan,
+    operands: Operands, counts: Counts, sources: Sources, rings: Rings,
+) -> None:  # fmt: skip
     """The loader. It claims tasks until none is left, and fills the rings."""
     CONSUMERS: gl.constexpr = len(rings.q.buffers.tiles)
     KEYS: gl.constexpr = rings.k.buffers[0].shape[1]
     ticket, step, served = gl.program_id(0), 0, 0
     while ticket < slots * counts.heads:
-        head, slot = _head_and_slot(ticket, slots, plan, counts)
+        head, slot = _head_and_slot(ticket, slots, together, plan)
         task = locate_task(operands, counts, plan, slot, CONSUMERS * ROWS)
         keys, band, entries = locate_walk(operands, counts, plan, task, CONSUMERS * ROWS, KEYS)
         queries, first, tiles = task.rows, task.first, in_tiles(entries, plan, KEYS)
@@ -187,33 +187,6 @@ def _load_tasks(
 
 
 @gluon.jit
-def _fold(tile: gl.tensor, SUM: gl.constexpr) -> gl.tensor:
-    """[ROWS, 8]: the sum or maximum of columns c, c + 8, c + 16, ..., all of which lie in one thread.
-
-    They are combined one after another. Triton 3.9's own reduction is a tree, which ptxas does not overlap with the
-    exponentials.
-    """
-    KEYS: gl.constexpr = tile.shape[1]
-    parts = (tile.reshape(ROWS, KEYS // 8, 8).permute(0, 2, 1),)
-    for _ in gl.static_range(3 if KEYS == 64 else 4):  # split the columns in halves, until each part is one column
-        halves = ()
-        for index in gl.static_range(len(parts)):
-            pairs = parts[index].reshape(ROWS, 8, 2, parts[index].shape[2] // 2).permute(0, 1, 3, 2)
-            halves = halves + gl.split(pairs)
-        parts = halves  # type: ignore[assignment]
-    total = parts[0]
-    for index in gl.static_range(1, len(parts)):
-        total = total + parts[index] if SUM else gl.maximum(total, parts[index])
-    return total.reshape(ROWS, 8)
-
-
-@gluon.jit
-def _thread_sums(weights: gl.tensor) -> gl.tensor:
-    """[ROWS, 4]: a sum for each of the four threads that hold a row. These are added up after the last tile."""
-    return gl.sum(_fold(weights, True).reshape(ROWS, 4, 2), 2)
-
-
-@gluon.jit
 def _weigh(
     scores: gl.tensor, running_max: gl.tensor, running_sum: gl.tensor, tile: gl.tensor,
     note: Note, plan: Plan, scoring: Scoring, dtype: gl.constexpr, SIDE: gl.constexpr, SLACK: gl.constexpr,
@@ -229,17 +202,17 @@ def _weigh(
         start, stop = tile_columns(tile, plan, note.keys, KEYS)
         low, high = visible_lanes(note.band, rows, start, stop)
         scores = hide_outside(scores, low, high)
-    row_max = gl.convert_layout(gl.max(_fold(scores, False), 1), running_max.type.layout)
+    row_max = gl.convert_layout(gl.max(fold(scores, False), 1), running_max.type.layout)
     weights, rescale, running_max = softmax_weights(scores, row_max, to_base2, running_max, SLACK)
-    own_sums = _thread_sums(weights)
-    running_sum = running_sum * gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None] + own_sums
-    return weights, rescale, running_max, running_sum
+    own_sums = thread_sums(weights)
+    factors = gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None]
+    return weights, rescale, running_max, gl.fma(running_sum, factors, own_sums)
 
 
 @gluon.jit
 def _attend_tasks(
     results: Results, plan: Plan, scoring: Scoring, heads: gl.tensor, rings: Rings,
-    VALUE_DIM: gl.constexpr, SIDE: gl.constexpr,
+    VALUE_DIM: gl.constexpr, SLACK: gl.constexpr, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     """A consumer. It takes the SIDE-th 64 queries of every task that the loader sends."""
     value_tiles = rings.v.buffers[0]
@@ -247,7 +220,6 @@ def _attend_tasks(
     VALUE_WIDTH: gl.constexpr = value_tiles.shape[2]
     WIDE: gl.constexpr = VALUE_WIDTH > 128
     THREE: gl.constexpr = len(rings.q.buffers.tiles) == 3  # consumers, which take turns at the tensor cores
-    SLACK: gl.constexpr = 4 if THREE else 0  # of the running maximum, so that they rarely rescale
     dtype: gl.constexpr = value_tiles.dtype
     score_layout: gl.constexpr = product_layout(KEYS)
     output_layout: gl.constexpr = product_layout(VALUE_WIDTH)
@@ -262,7 +234,7 @@ def _attend_tasks(
         query_stage = stage_of(rings.q, served)
         output = gl.zeros([ROWS, VALUE_WIDTH], gl.float32, output_layout)
         running_max = gl.full([ROWS], -INFINITY, gl.float32, gl.SliceLayout(1, score_layout))
-        running_sum = _thread_sums(gl.zeros([ROWS, KEYS], gl.float32, score_layout))
+        running_sum = thread_sums(gl.zeros([ROWS, KEYS], gl.float32, score_layout))
         if tiles.end == tiles.begin:
             release(rings.q, query_stage)
         else:
@@ -315,7 +287,7 @@ def _attend_tasks(
 
         if count > 0:
             place = token * heads + note.head
-            total = gl.convert_layout(gl.sum(running_sum, 1), running_max.type.layout)
+            total = gl.convert_layout(total_of_threads(running_sum), running_max.type.layout)
             normaliser, row_lse = finish_softmax(running_max, total, sink_logit)
             local = gl.arange(0, ROWS, gl.SliceLayout(1, score_layout))
             gl.store(results.lse + place + local * heads, row_lse, local < count)
@@ -326,14 +298,14 @@ def _attend_tasks(
         lanes = _receive_note(rings.q, served)
 
 
-@gluon.jit(do_not_specialize=COUNTS)
+@gluon.jit(do_not_specialize=[*COUNTS, "together"])
 def _forward_kernel(
-    results: Results, claimed: gl.tensor, slots: gl.tensor, plan: Plan,
+    results: Results, claimed: gl.tensor, slots: gl.tensor, together: gl.tensor, plan: Plan,
     q_descriptor: gl.tensor, k_descriptor: gl.tensor, v_descriptor: gl.tensor,
     operands: Operands, sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor,
     heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor,
     VALUE_DIM: gl.constexpr, WIDTH: gl.constexpr, VALUE_WIDTH: gl.constexpr, CONSUMERS: gl.constexpr,
-    QUERY_STAGES: gl.constexpr, KEY_STAGES: gl.constexpr, VALUE_STAGES: gl.constexpr,
+    QUERY_STAGES: gl.constexpr, KEY_STAGES: gl.constexpr, VALUE_STAGES: gl.constexpr, SLACK: gl.constexpr,
 ) -> None:  # fmt: skip
     """`claimed` starts at 0, and counts the tasks that programs have claimed after their first."""
     query_tiles = ()
@@ -365,9 +337,9 @@ def _forward_kernel(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(0))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(1))),
-                (_load_tasks, (claimed, slots, plan, operands, counts, sources, rings)),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(0))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(1))),
+                (_load_tasks, (claimed, slots, together, plan, operands, counts, sources, rings)),
             ],
             [4, 1],
             [232, 40],
@@ -375,10 +347,10 @@ def _forward_kernel(
     else:
         gl.warp_specialize(
             [
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(0))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(1))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, gl.constexpr(2))),
-                (_load_tasks, (claimed, slots, plan, operands, counts, sources, rings)),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(0))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(1))),
+                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(2))),
+                (_load_tasks, (claimed, slots, together, plan, operands, counts, sources, rings)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -396,7 +368,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
     programs = min(slots * heads, target_of(out.device).processors)
     launch(
-        _forward_kernel, programs, out.device, results, claimed, slots, plan,
+        _forward_kernel, programs, out.device, results, claimed, slots, hopper_configs.heads_together(problem), plan,
         describe(q, ROWS.value, width), describe(k, config.keys, width), describe(v, config.keys, value_width),
-        *shared_arguments(problem, q, k, v), value_dim, width, value_width, consumers, *config[1:], num_warps=4,
+        *shared_arguments(problem, q, k, v), value_dim, width, value_width, consumers, *config[1:],
+        num_warps=4, enable_fp_fusion=not problem.batch_invariant,
     )  # fmt: skip

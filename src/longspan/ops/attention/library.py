@@ -72,31 +72,38 @@ def _tiny(problem: Problem) -> str | None:
     return None
 
 
-def _variable(*reasons: Reason) -> Reason:
-    """The `gives_way` of a forward kernel that is not batch-invariant."""
-    return lambda problem: next(filter(None, (reason(problem) for reason in (_varies_with_the_batch, *reasons))), None)
+def _left_to_the_invariant_kernel(problem: Problem) -> str | None:
+    if not problem.batch_invariant:
+        return None
+    if hopper_configs.matched_forward(problem) is None:
+        return "the call is batch-invariant, and with these options decoding could not give this kernel's bits"
+    return None if _not_decoding(problem) else "the batch-invariant kernel has the same bits, and decodes faster"
+
+
+def _any_of(*reasons: Reason) -> Reason:
+    return lambda problem: next(filter(None, (reason(problem) for reason in reasons)), None)
 
 
 PORTABLE, HOPPER = (_portable_limits,), (_portable_limits, _hopper_limits)
 FORWARD = Table(
     "attention",
     __package__,
-    Kernel("triton_decode", "triton", PORTABLE, _variable(_not_decoding)),
-    Kernel("hopper_forward", "hopper", HOPPER, _variable(_narrow_or_empty, _tiny)),
-    Kernel("triton_forward", "triton", PORTABLE, _variable()),
+    Kernel("triton_decode", "triton", PORTABLE, _any_of(_varies_with_the_batch, _not_decoding)),
+    Kernel("hopper_forward", "hopper", HOPPER, _any_of(_left_to_the_invariant_kernel, _narrow_or_empty, _tiny)),
+    Kernel("triton_forward", "triton", PORTABLE, _varies_with_the_batch),
     Kernel("triton_invariant", "triton", PORTABLE),
 )
 PAGED = Table(
     "paged.attention",
     __package__,
-    Kernel("triton_decode", "triton", PORTABLE, _variable()),
+    Kernel("triton_decode", "triton", PORTABLE, _varies_with_the_batch),
     Kernel("triton_invariant", "triton", PORTABLE),
     also={"hopper": HOPPER},
 )
 BACKWARD = Table(
     "attention",
     __package__,
-    Kernel("hopper_backward", "hopper", HOPPER, lambda problem: _narrow_or_empty(problem) or _unordered(problem)),
+    Kernel("hopper_backward", "hopper", HOPPER, _any_of(_narrow_or_empty, _unordered)),
     Kernel("triton_backward", "triton", PORTABLE),
 )
 

@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from longspan.core.sinks import sink_for_kernel
+from longspan.device.folds import thread_sums, total_of_threads
 from longspan.device.maths import INFINITY, LOG2_E, tanh
 from longspan.device.products import fast_dot
-from longspan.device.softmax import advance_softmax, finish_softmax
+from longspan.device.softmax import advance_softmax, finish_softmax, softmax_weights
 from longspan.device.storage import tokens_in_span
 from longspan.device.tiles import Rows, load_tile, store_tile, width_for
 from longspan.device.visits import Band, Plan, step_columns, step_count, visible
@@ -33,14 +34,15 @@ class State(NamedTuple):
 
     output: tl.tensor  # not yet normalised
     running_max: tl.tensor
-    running_sum: tl.tensor
+    running_sum: tl.tensor  # [rows], or `thread_sums` [rows, 4] where the Hopper kernel's bits are wanted
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, VALUE_DIM: tl.constexpr) -> State:
+def empty_state(ROWS: tl.constexpr, VALUE_DIM: tl.constexpr, BY_THREAD: tl.constexpr = False) -> State:
     VALUE_WIDTH: tl.constexpr = width_for(VALUE_DIM)
     output = tl.zeros((ROWS, VALUE_WIDTH), tl.float32)
-    return State(output, tl.full((ROWS,), -INFINITY, tl.float32), tl.zeros((ROWS,), tl.float32))
+    running_sum = tl.zeros((ROWS, 4), tl.float32) if BY_THREAD else tl.zeros((ROWS,), tl.float32)
+    return State(output, tl.full((ROWS,), -INFINITY, tl.float32), running_sum)
 
 
 @triton.jit
@@ -48,7 +50,7 @@ def attend_tile(
     state: State, scoring: Scoring, query_tile: tl.tensor, k: Rows, v: Rows,
     band: Band, rows: tl.tensor, start: tl.tensor, stop: tl.tensor,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, POSITIVE_SCALE: tl.constexpr, EDGE: tl.constexpr,
-    hides_any: tl.tensor = True,
+    hides_any: tl.tensor = True, SLACK: tl.constexpr = 0,
 ) -> State:  # fmt: skip
     """The state after the tile of keys `start..stop`. Only an EDGE tile is masked, and only if it `hides_any` key."""
     key_tile = load_tile(k, start, stop, KEYS, DIM, query_tile.shape[1], EDGE)
@@ -60,7 +62,12 @@ def attend_tile(
         scores, to_base2 = scores * scoring.scale, LOG2_E
     if EDGE and hides_any:
         scores = tl.where(visible(band, rows, start, stop, tl.arange(0, KEYS)), scores, -INFINITY)
-    weights, rescale, running_max, running_sum = advance_softmax(scores, to_base2, state.running_max, state.running_sum)
+    _, running_max, running_sum = state
+    if len(running_sum.shape) == 1:
+        weights, rescale, running_max, running_sum = advance_softmax(scores, to_base2, running_max, running_sum)
+    else:
+        weights, rescale, running_max = softmax_weights(scores, tl.max(scores, 1), to_base2, running_max, SLACK)
+        running_sum = tl.fma(running_sum, rescale[:, None], thread_sums(weights))
     value_tile = load_tile(v, start, stop, KEYS, VALUE_DIM, state.output.shape[1], EDGE)
     output = fast_dot(weights.to(value_tile.dtype), value_tile, state.output * rescale[:, None])
     return State(output, running_max, running_sum)
@@ -69,8 +76,9 @@ def attend_tile(
 @triton.jit
 def finish_rows(state: State, sink_logit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The normalised output, and `lse`."""
-    normaliser, row_lse = finish_softmax(state.running_max, state.running_sum, sink_logit)
-    return tl.where(state.running_sum[:, None] == 0, 0.0, state.output * normaliser[:, None]), row_lse
+    total = state.running_sum if len(state.running_sum.shape) == 1 else total_of_threads(state.running_sum)
+    normaliser, row_lse = finish_softmax(state.running_max, total, sink_logit)
+    return tl.where(normaliser[:, None] == 0, 0.0, state.output * normaliser[:, None]), row_lse
 
 
 @triton.jit(do_not_specialize=COUNTS)

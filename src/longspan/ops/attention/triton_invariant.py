@@ -5,16 +5,22 @@ sees. A tile that is hidden from a row leaves its state as it was, so it does no
 
 Rows can share a tile of keys only if their tiles begin alike. *Leading* rows all see their sequence's first key, and a
 *pass* takes neighbours among them. Later rows have a window that slides, and a pass takes every KEYS-th.
+
+On sm_90 it takes the Hopper forward's steps where it can, to the bit. That kernel may then run a training pass.
 """
+
+import dataclasses
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from longspan.core.sinks import sink_for_kernel
+from longspan.device.launch import target_of
 from longspan.device.maths import INFINITY
 from longspan.device.storage import tokens_in_span
 from longspan.device.tiles import store_rows
+from longspan.ops.attention.hopper_configs import matched_forward
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_decode import divide_tile, load_pairs, pairs_of, tile_choices
 from longspan.ops.attention.triton_forward import attend_tile, empty_state, finish_rows
@@ -54,7 +60,7 @@ def _invariant_kernel(
     operands: Operands, sequences: tl.tensor, query_tokens: tl.tensor, key_tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, scoring: Scoring, left: tl.tensor, right: tl.tensor,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    HEADS: tl.constexpr, POSITIVE_SCALE: tl.constexpr,
+    HEADS: tl.constexpr, POSITIVE_SCALE: tl.constexpr, BY_THREAD: tl.constexpr, SLACK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A sequence's slots share its passes. Without a window, each has one. The last slots have most keys, and lead."""
     head_tiles = tl.num_programs(0) // slots
@@ -78,12 +84,12 @@ def _invariant_kernel(
 
         begin, end = tl.maximum(first + band.lowest, 0), tl.minimum(last + band.highest + 1, keys.length)
         shared_begin, shared_end = last + band.lowest, tl.minimum(first + band.highest + 1, end)  # seen by every row
-        state = empty_state(QUERIES * HEADS, VALUE_DIM)
+        state = empty_state(QUERIES * HEADS, VALUE_DIM, BY_THREAD)
         for walked in range(0, end - begin, KEYS):
             start = begin + walked
             state = attend_tile(
                 state, scoring, query_tile, k, v, band, rows, start, end, DIM, VALUE_DIM, KEYS, POSITIVE_SCALE,
-                EDGE=True, hides_any=(start < shared_begin) | (start + KEYS > shared_end),
+                EDGE=True, hides_any=(start < shared_begin) | (start + KEYS > shared_end), SLACK=SLACK,
             )  # fmt: skip
 
         sink_logit = -INFINITY if sink is None else tl.load(sink + pairs.head, pairs.real, 0.0).to(tl.float32)
@@ -95,9 +101,14 @@ def _invariant_kernel(
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     """Packed, padded and paged keys compile to different variants, which must not fuse different multiply-adds."""
-    tiles, tile_heads, head_tiles = divide_tile(problem, tile_choices(problem)[-1])
+    config = tile_choices(problem)[-1]
+    matched = matched_forward(problem) if target_of(out.device).architecture == "sm_90" else None
+    if matched:
+        config = dataclasses.replace(config, keys=matched.keys)
+    tiles, tile_heads, head_tiles = divide_tile(problem, config)
     slots, _ = query_work(problem, tiles.queries)
     launch_on(
         _invariant_kernel, slots * head_tiles, problem, tiles, out, lse, sink_for_kernel(problem.sink), slots,
-        HEADS=tile_heads, POSITIVE_SCALE=problem.scale > 0, enable_fp_fusion=False,
+        HEADS=tile_heads, POSITIVE_SCALE=problem.scale > 0, BY_THREAD=bool(matched),
+        SLACK=matched.slack if matched else 0, enable_fp_fusion=False,
     )  # fmt: skip

@@ -33,11 +33,13 @@ from longspan.ops.select.triton_tasks import (
     window_of,
 )
 
-SWIZZLE_BYTES = 128  # the narrowest head that this kernel takes
+SWIZZLE_BYTES = gl.constexpr(128)  # the narrowest head that this kernel takes
 
 
 def describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(tensor, block, gl.NVMMASharedLayout(SWIZZLE_BYTES, 8 * tensor.element_size()))
+    """A block of pages lies within one page."""
+    layout = gl.NVMMASharedLayout(SWIZZLE_BYTES.value, 8 * tensor.element_size(), tensor.dim())
+    return TensorDescriptor.from_tensor(tensor, [1] * (tensor.dim() - 2) + block, layout)
 
 
 @gluon.jit
@@ -53,8 +55,9 @@ def fetch(descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, ring: Ring, 
 
 @gluon.jit
 def new_tiles(descriptor: gl.tensor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = [STAGES, descriptor.block_shape[0], descriptor.block_shape[1]]
-    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+    shape: gl.constexpr = [STAGES, descriptor.block_shape[-2], descriptor.block_shape[-1]]
+    layout: gl.constexpr = gl.NVMMASharedLayout(SWIZZLE_BYTES, descriptor.dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(descriptor.dtype, shape, layout)
 
 
 @gluon.constexpr_function

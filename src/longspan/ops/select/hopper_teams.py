@@ -5,14 +5,20 @@ One warpgroup keeps a team's heads in shared memory, while TMA brings its keys t
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
-from longspan.device.hopper import barrier, prefetch
+from longspan.device.hopper import barrier, prefetch, tma_load
 from longspan.device.hopper_ring import Ring, acquire_filled, new_barriers, stage_of
 from longspan.device.maths import INFINITY, relu
-from longspan.device.storage import pair_addresses
+from longspan.device.storage import Strided, pair_addresses
+from longspan.device.tiles import is_paged
 from longspan.ops.select.hopper_score import fetch, lanes, new_tiles
-from longspan.ops.select.triton_score import Factors, Operands, key_scales
+from longspan.ops.select.triton_score import Factors, Operands, key_scales, locate_scales
 from longspan.ops.select.triton_tasks import COUNTS, GROUP, Chunk, Ranges, Window, mark_absent, needs_groups
 from longspan.ops.select.triton_teams import add_in_order, by_query, next_task, own_share, query_of, weight_of
 
@@ -41,7 +47,21 @@ def _load_heads(
 
 @gluon.jit
 def _prefetch_scales(factors: Factors, key: gl.tensor, keys: gl.tensor) -> None:
-    prefetch(factors.k_scale + gl.minimum(key, keys - 1).to(gl.int64) * factors.k_scale_stride)
+    addresses, present = locate_scales(factors, key, keys)
+    prefetch(gl.where(present, addresses, factors.k_scale))
+
+
+@gluon.jit
+def _fetch_keys(descriptor: gl.tensor, k: Strided, first_key: gl.tensor, ring: Ring, turn: gl.tensor) -> None:
+    """Page -1 is outside the descriptor, and so arrives as zeros."""
+    stage = stage_of(ring, turn)
+    if is_paged(k):
+        place = [gl.load(k.table + (first_key >> k.page_bits)), first_key & ((1 << k.page_bits) - 1), 0]
+        tile = ring.buffers.index(stage)
+        mbarrier.expect(ring.filled.index(stage), descriptor.block_type.nbytes)
+        tma_load(descriptor, place, ring.filled.index(stage), tile.reshape([1, tile.shape[0], tile.shape[1]]))
+    else:
+        fetch(descriptor, first_key, 0, ring, stage)
 
 
 @gluon.jit
@@ -77,16 +97,16 @@ def teams_kernel(
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, DEPTH])
     zeros = gl.zeros((KEYS, COLUMNS), gl.float32, layout)
     lane = gl.arange(0, KEYS, gl.SliceLayout(0, SUMS))
-    heads = gl.allocate_shared_memory(k_descriptor.dtype, [COLUMNS, WIDTH], k_descriptor.layout)
     # TMA alone arrives on a stage. The warps meet before they have it filled again.
     ring = Ring(new_tiles(k_descriptor, STAGES), new_barriers(STAGES, 1), None)
+    heads = gl.allocate_shared_memory(k_descriptor.dtype, [COLUMNS, WIDTH], ring.buffers.layout)
     fence_async_shared()
     ring_turn = 0
     while done < stop:
         task = next_task(chunk, turn, done, stop, gl.arange(0, TEAM, gl.SliceLayout(1, SUMS)), KEYS, lanes)
         barrier()  # every warp is done with the last task
         for ahead in range(gl.minimum(task.tiles, STAGES - 1)):
-            fetch(k_descriptor, task.first_key + ahead * KEYS, 0, ring, stage_of(ring, ring_turn + ahead))
+            _fetch_keys(k_descriptor, operands.k, task.first_key + ahead * KEYS, ring, ring_turn + ahead)
         if task.tiles > 0:
             if factors.k_scale is not None:
                 _prefetch_scales(factors, task.first_key + lanes(128, 1) * (STAGES * KEYS // 128), keys)
@@ -102,9 +122,7 @@ def teams_kernel(
                 product = warpgroup_mma(key_tile, heads.permute((1, 0)), zeros, use_acc=False, is_async=True)
                 barrier()  # every warp is done with the previous tile, whose stage is filled next
                 if tile + STAGES - 1 < task.tiles:
-                    fetch(
-                        k_descriptor, first_key + (STAGES - 1) * KEYS, 0, ring, stage_of(ring, ring_turn + STAGES - 1)
-                    )
+                    _fetch_keys(k_descriptor, operands.k, first_key + (STAGES - 1) * KEYS, ring, ring_turn + STAGES - 1)
                 if factors.k_scale is not None:
                     _prefetch_scales(factors, first_key + STAGES * KEYS + lanes(128, 1) // (128 // KEYS), keys)
                 terms = relu(warpgroup_mma_wait(0, [product]))

@@ -63,11 +63,18 @@ def _scale_rows(factors: PagedFactors) -> PagedRows:
 
 
 @triton.jit
-def key_scales(factors: Factors, key: tl.tensor, keys: tl.tensor) -> tl.tensor:
+def locate_scales(factors: Factors, key: tl.tensor, keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Their addresses, and which of them exist."""
     if is_paged(factors):
         addresses, present = look_up_rows(_scale_rows(factors), key, key < keys)
     else:
         addresses, present = factors.k_scale + key.to(tl.int64) * factors.k_scale_stride, key < keys
+    return addresses, present
+
+
+@triton.jit
+def key_scales(factors: Factors, key: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    addresses, present = locate_scales(factors, key, keys)
     return tl.load(addresses, present, 0.0).to(tl.float32)
 
 

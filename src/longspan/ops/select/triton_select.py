@@ -36,12 +36,8 @@ def _is_aligned(tensor: Tensor) -> bool:
 def _suits_descriptors(problem: Problem) -> bool:
     """Whether TMA can read a head of the queries, and the keys, as whole tiles."""
     q, k = problem.q, problem.k
-    return (
-        problem.table is None
-        and q.stride(1) == q.shape[2] == padded(q.shape[2], 32)
-        and _is_aligned(q)
-        and _is_aligned(k)
-    )
+    whole_tiles = problem.table is None or k.shape[1] >= STEP
+    return whole_tiles and q.stride(1) == q.shape[2] == padded(q.shape[2], 32) and _is_aligned(q) and _is_aligned(k)
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -87,10 +83,11 @@ class Launcher:
         self.tiles = None if decoding and self.teams else config.decode if may_differ else config.score
         if self.tiles and problem.table is not None:  # the keys' addresses need more registers than TMA does
             self.tiles = dataclasses.replace(self.tiles, registers=None)
-        self.descriptors = config.descriptors and _suits_descriptors(problem)
+        readable = config.descriptors and _suits_descriptors(problem)
+        self.descriptors = readable and problem.table is None  # for tiles, whose keys may span pages
         self.gluon_tiles = self.gluon_teams = False
-        if self.descriptors and backend == "hopper" and dim * size >= 128:
-            if self.tiles and config.hopper_score and heads % config.hopper_score.stages == 0:
+        if readable and backend == "hopper" and dim * size >= 128:
+            if self.tiles and self.descriptors and config.hopper_score and heads % config.hopper_score.stages == 0:
                 self.tiles, self.gluon_tiles = config.hopper_score, True
             if self.teams and config.hopper_decode and self.teams.queries == 4:
                 self.teams, self.gluon_teams = config.hopper_decode, True

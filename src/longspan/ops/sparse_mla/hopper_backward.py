@@ -40,19 +40,19 @@ from longspan.ops.sparse_mla.hopper_sweep import (
     cold_ids,
     new_sweep,
     prefetch_sums,
-    spread_ids,
     stamp,
 )
 from longspan.ops.sparse_mla.hopper_tasks import (
     TAIL,
     TILE,
-    VALUES,
     copy_with_tail,
     launch_on,
     locate_heads,
+    spread_ids,
     task_count,
     tile_ids,
     token_chunks,
+    values_in,
 )
 from longspan.ops.sparse_mla.problem import Problem
 from longspan.ops.sparse_mla.triton_backward import Statistics, start_backward
@@ -104,6 +104,7 @@ def _query_side(
     work: Work, kv: Rows, buffers: Buffers, ring: Ring, sweep: Sweep, own: Heads, DIM: gl.constexpr
 ) -> None:
     """Two warpgroups, which divide every product by columns."""
+    VALUES: gl.constexpr = values_in(DIM)
     listed, first_tile, sums, scale, lift = work
     layout: gl.constexpr = product_layout(TILE // 2, 2)
     by_row: gl.constexpr = gl.SliceLayout(1, copy_layout(8))
@@ -167,7 +168,7 @@ def _query_side(
         tail_gradient *= scale / lift
     store_product(own.grad_q, DIM, own.head_count, gradient)
     if DIM > VALUES:
-        store_product(own.grad_q + VALUES, DIM, own.head_count, tail_gradient)
+        store_product(own.grad_q + VALUES, DIM, own.head_count, tail_gradient, DIM - VALUES)
 
 
 @gluon.jit
@@ -175,6 +176,7 @@ def _key_terms(
     work: Work, buffers: Buffers, handed: Handover, zero: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.tensor:
     """WIDTH features of a tile's gradient."""
+    VALUES: gl.constexpr = buffers.queries.shape[2]
     zeros = gl.zeros([TILE, WIDTH], gl.float32, product_layout(WIDTH))
     queries = buffers.queries if FIRST < VALUES else buffers.query_tail
     queries = queries.index(zero).slice(FIRST % VALUES, WIDTH, 1)
@@ -199,9 +201,9 @@ def _key_side(work: Work, buffers: Buffers, ring: Ring, DIM: gl.constexpr) -> No
         zero, rows, present = opaque_zero(step), row_addresses(work.sums, ids), names_a_key(listed, ids)
         for first in gl.static_range(0, DIM, TILE):
             terms = _key_terms(work, buffers, ring.buffers, zero, first, TILE)
-            if first == DIM - TILE:
+            if first + TILE >= DIM:
                 release(ring, stage)
-            add_rows(rows + first, present, terms)
+            add_rows(rows + first, present, terms, DIM - first)
 
 
 @gluon.jit
@@ -238,6 +240,7 @@ def _backward_kernel(
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = operands.q.base.dtype.element_ty
+    VALUES: gl.constexpr = values_in(DIM)
     token, group, first_head, heads = locate_heads(gl.num_programs(0) - 1 - gl.program_id(0), groups, group_heads)
     buffers = Buffers(
         queries=gl.allocate_shared_memory(dtype, [1, TILE, VALUES], OPERAND),

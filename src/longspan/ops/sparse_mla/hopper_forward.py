@@ -27,7 +27,6 @@ from longspan.device.hopper import (
     barrier,
     copies_landed,
     copy_layout,
-    copy_rows,
     prefetch,
     product_layout,
     store_product,
@@ -41,10 +40,10 @@ from longspan.device.storage import Strided, heads_of_token, tokens_of_head
 from longspan.device.tiles import row_addresses
 from longspan.device.visits import IdList, cut_at, names_a_key
 from longspan.ops.sparse_mla import hopper_ids
+from longspan.ops.sparse_mla.hopper_gather import KeyBuffers, copy_tiles, dequantise_tiles
 from longspan.ops.sparse_mla.hopper_tasks import (
     TAIL,
     TILE,
-    VALUES,
     Task,
     copy_with_tail,
     launch_on,
@@ -52,11 +51,11 @@ from longspan.ops.sparse_mla.hopper_tasks import (
     task_count,
     tile_ids,
     token_chunks,
+    values_in,
 )
 from longspan.ops.sparse_mla.problem import Problem
 from longspan.ops.sparse_mla.triton_tasks import COUNTS, Indices, Operands, ids_of_row
 
-HALF = gl.constexpr(VALUES // 2)
 SLACK = gl.constexpr(4)  # how far the running maximum may lag, in base 2; the accumulators then rarely rescale
 ONE = gl.constexpr(0x3F800000)  # the bits of 1.0. Factors lie in 0..1, where floats order as their bits do
 MOST_SPLITS = 16
@@ -92,13 +91,6 @@ class QueryBuffers(NamedTuple):
     tail: gl.shared_memory_descriptor
 
 
-class KeyBuffers(NamedTuple):
-    """A turn is one tile, in two parts: a stage holds half of its features, so each accumulator releases its own."""
-
-    halves: gl.shared_memory_descriptor
-    tails: gl.shared_memory_descriptor  # one for every two stages, filled and released with the first half
-
-
 class WeightBuffers(NamedTuple):
     """One stage. It is filled for every tile, and once more at a task's end with only the normaliser as its factors."""
 
@@ -129,24 +121,14 @@ def _open_task(workload: Workload, indices: Indices, number: gl.tensor) -> Opene
 
 @gluon.jit
 def _gather_keys(workload: Workload, indices: Indices, kv: Strided, key_ring: Ring, DIM: gl.constexpr) -> None:
-    """The gatherer. It copies each tile's keys, and reads the next tile's ids meanwhile."""
-    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(4))
+    """The gatherer."""
     step = 0
     for number in range(gl.program_id(0), workload.tasks, gl.num_programs(0)):
         task, listed, tiles, _solid, _place, _head_step = _open_task(workload, indices, number)
-        ids = tile_ids(listed, 0, layout)
-        for tile in range(tiles):
-            present = names_a_key(listed, ids)
-            rows = row_addresses(tokens_of_head(kv, task.group), ids)
-            ids = tile_ids(listed, tile + 1, layout)
-            for half in gl.static_range(2):
-                stage = acquire_empty(key_ring, step, half, PARTS=2)
-                copy_rows(key_ring.buffers.halves.index(stage), rows + half * HALF, present)
-                if half == 0 and DIM > VALUES:
-                    copy_rows(key_ring.buffers.tails.index(stage >> 1), rows + VALUES, present)
-                # Each thread arrives by itself, when its copies have landed.
-                async_copy.mbarrier_arrive(key_ring.filled.index(stage), increment_count=False)
-            step += 1
+        if kv.base.dtype.element_ty == gl.uint8:
+            step = dequantise_tiles(tokens_of_head(kv, task.group), listed, tiles, key_ring, step)
+        else:
+            step = copy_tiles(tokens_of_head(kv, task.group), listed, tiles, key_ring, step, DIM)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -178,6 +160,7 @@ def _score_keys(
     lse: gl.tensor, sink: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     """The scorer. It turns each tile of keys into weights for the accumulators, and writes `lse`."""
+    HALF: gl.constexpr = values_in(DIM) // 2
     halves, tails = key_ring.buffers
     shared_weights, shared_factors = weight_ring.buffers
     layout: gl.constexpr = product_layout(TILE)
@@ -202,7 +185,7 @@ def _score_keys(
                 query_half = queries.front.slice(half * HALF, HALF, 1)
                 key_half = halves.index(stages[half]).permute((1, 0))
                 scores = warpgroup_mma(query_half, key_half, scores, use_acc=half > 0, is_async=True)
-                if half == 0 and DIM > VALUES:
+                if half == 0 and DIM > 2 * HALF:
                     key_tail = tails.index(stages[0] >> 1).permute((1, 0))
                     scores = warpgroup_mma(queries.tail, key_tail, scores, is_async=True)
             scores = warpgroup_mma_wait(0, [scores])
@@ -237,6 +220,8 @@ def _mix_values(
     workload: Workload, indices: Indices, key_ring: Ring, weight_ring: Ring, out: gl.tensor, SIDE: gl.constexpr
 ) -> None:
     """An accumulator. It sums the weighted values for the SIDE-th half of the output's features, and stores them."""
+    HALF: gl.constexpr = key_ring.buffers.halves.shape[2]
+    VALUES: gl.constexpr = 2 * HALF
     shared_weights, shared_factors = weight_ring.buffers
     layout: gl.constexpr = product_layout(128)
     step, message = 0, 0
@@ -271,17 +256,20 @@ def _forward_kernel(
     key_tokens: gl.tensor, groups: gl.tensor, group_heads: gl.tensor, scale: gl.tensor, DIM: gl.constexpr,
 ) -> None:  # fmt: skip
     dtype: gl.constexpr = operands.q.base.dtype.element_ty
+    VALUES: gl.constexpr = values_in(DIM)
+    TILES: gl.constexpr = 1024 // VALUES  # of keys, that fit shared memory
+    QUANTISED: gl.constexpr = operands.kv.base.dtype.element_ty == gl.uint8
     queries = QueryBuffers(
         front=gl.allocate_shared_memory(dtype, [TILE, VALUES], OPERAND),
         tail=gl.allocate_shared_memory(dtype, [TILE, TAIL], OPERAND),
     )
     key_ring = Ring(
         buffers=KeyBuffers(
-            halves=gl.allocate_shared_memory(dtype, [4, TILE, HALF], OPERAND),
-            tails=gl.allocate_shared_memory(dtype, [2, TILE, TAIL], OPERAND),
+            halves=gl.allocate_shared_memory(dtype, [2 * TILES, TILE, VALUES // 2], OPERAND),
+            tails=gl.allocate_shared_memory(dtype, [TILES, TILE, TAIL], OPERAND),
         ),
-        filled=new_barriers(4, 128),  # by each gathering thread's copies
-        emptied=new_barriers(4, 1),  # by that half's accumulator
+        filled=new_barriers(2 * TILES, 128 + QUANTISED),  # by each gathering thread's copies, and for their stores
+        emptied=new_barriers(2 * TILES, 1),  # by that half's accumulator
     )
     weight_ring = Ring(
         buffers=WeightBuffers(
@@ -301,7 +289,7 @@ def _forward_kernel(
             (_gather_keys, (workload, indices, operands.kv, key_ring, DIM)),
         ],
         [4, 4, 4],  # warps of each role after the first
-        [176, 176, 40],  # their registers
+        [168, 168, 80] if QUANTISED else [176, 176, 40],  # their registers
     )
 
 

@@ -15,7 +15,6 @@ from longspan.device.hopper import prefetch_run
 from longspan.device.launch import target_of
 from longspan.device.tiles import Rows, row_addresses
 from longspan.device.visits import IdList, names_a_key
-from longspan.ops.sparse_mla.hopper_tasks import TILE
 
 STAMPS = gl.constexpr(32)  # where they begin, so that the clock has a cache line to itself
 WARM_ROUNDS = gl.constexpr(2)  # a row counts as cached for this many rounds after its last use
@@ -42,15 +41,6 @@ def new_sweep(kv: Tensor) -> tuple[Tensor, int]:
 def average_tile(sweep: Sweep, tiles: gl.tensor) -> gl.tensor:
     """The tile that the average program is at. The read is an atomic so that every thread gets the same value."""
     return (gl.atomic_add(sweep.clock, 0, sem="relaxed") & 0x7FFFFFFF) // sweep.round_ticks % gl.maximum(tiles, 1)
-
-
-@gluon.jit
-def spread_ids(listed: IdList, tile: gl.tensor) -> gl.tensor:
-    """A tile's ids, each in one thread, spread evenly over the warps. The other threads hold padding."""
-    SPACING: gl.constexpr = 32 * gl.num_warps() // TILE
-    thread = gl.arange(0, TILE * SPACING, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    slots = tile * TILE + thread // SPACING
-    return gl.load(listed.base + slots * listed.stride, (slots < listed.end) & (thread % SPACING == 0), -1)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
 """What the Hopper forward and backward share: their tasks, their tile shape and their arguments.
 
 A task is up to 64 heads of one token and group. A tile is 64 rows of heads or keys. Gluon's shapes are powers of two,
-so 576 features are held as 512 and a *tail* of 64.
+so a key is held as its value, of 256 or 512 features, and a *tail* of up to 64.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,6 @@ from longspan.ops.sparse_mla.problem import Problem
 from longspan.ops.sparse_mla.triton_tasks import operands_of
 
 TILE = gl.constexpr(64)
-VALUES = gl.constexpr(512)
 TAIL = gl.constexpr(64)
 
 
@@ -26,6 +25,11 @@ class Task(NamedTuple):
     group: gl.tensor
     first_head: gl.tensor  # among all the token's heads
     heads: gl.tensor
+
+
+@gluon.constexpr_function
+def values_in(dim: int) -> int:
+    return dim & ~127
 
 
 @gluon.jit
@@ -43,14 +47,27 @@ def tile_ids(listed: IdList, tile: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
+def spread_ids(listed: IdList, tile: gl.tensor) -> gl.tensor:
+    """A tile's ids, each in one thread, spread evenly over the warps. The other threads hold padding."""
+    SPACING: gl.constexpr = 32 * gl.num_warps() // TILE
+    thread = gl.arange(0, TILE * SPACING, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    slots = tile * TILE + thread // SPACING
+    return gl.load(listed.base + slots * listed.stride, (slots < listed.end) & (thread % SPACING == 0), -1)
+
+
+@gluon.jit
+def copy_tail(tail: gl.shared_memory_descriptor, rows: gl.tensor, present: gl.tensor, DIM: gl.constexpr) -> None:
+    if DIM > values_in(DIM):
+        copy_rows(tail, rows + values_in(DIM), present, DIM - values_in(DIM))
+
+
+@gluon.jit
 def copy_with_tail(
     target: gl.shared_memory_descriptor, tail: gl.shared_memory_descriptor, rows: gl.tensor, present: gl.tensor,
     DIM: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`copy_rows` for the first VALUES features and, if there are more, for the tail."""
     copy_rows(target, rows, present)
-    if DIM > VALUES:
-        copy_rows(tail, rows + VALUES, present)
+    copy_tail(tail, rows, present, DIM)
 
 
 def task_count(problem: Problem) -> int:

@@ -33,18 +33,18 @@ def _hopper_limits(problem: Problem) -> str | None:
     q = problem.q
     if obstacle := hopper_obstacle(q.device):
         return obstacle
-    if q.element_size() == 2 and problem.value_dim == 512 and q.shape[2] in (512, 576):
+    if q.element_size() == 2 and problem.value_dim in (256, 512) and q.shape[2] - problem.value_dim in (0, 32, 64):
         return None
-    return f"it takes 16-bit inputs of 576/512 or 512/512, got {q.dtype} of {q.shape[2]}/{problem.value_dim}"
+    return (
+        "it takes 16-bit inputs with a value_dim of 256 or 512 and 0, 32 or 64 more features, "
+        f"got {q.dtype} of {q.shape[2]}/{problem.value_dim}"
+    )
 
 
-def _too_few_queries_or_quantised(problem: Problem) -> str | None:
-    from longspan.ops.sparse_mla.triton_forward import tiles_and_splits
-    from longspan.ops.sparse_mla.triton_tasks import config_of
+def _too_few_queries(problem: Problem) -> str | None:
+    from longspan.ops.sparse_mla.triton_forward import tile_choices, tiles_and_splits
 
-    if problem.quantised:
-        return "only the portable kernel reads a uint8 cache"
-    if problem.backend is None and tiles_and_splits(problem)[0] is config_of(problem).decode:
+    if problem.backend is None and tiles_and_splits(problem)[0] is tile_choices(problem)[1]:
         return "so few queries fill the GPU only with the portable kernel's small tiles"
     return None
 
@@ -54,7 +54,7 @@ HOPPER = (*PORTABLE, _hopper_limits)
 FORWARD = Table(
     "sparse_mla",
     __package__,
-    Kernel("hopper_forward", "hopper", HOPPER, _too_few_queries_or_quantised),
+    Kernel("hopper_forward", "hopper", HOPPER, _too_few_queries),
     Kernel("triton_forward", "triton", PORTABLE),
 )
 BACKWARD = Table(

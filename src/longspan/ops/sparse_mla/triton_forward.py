@@ -101,10 +101,16 @@ def _forward_kernel(
     tl.store(lse + places, row_lse, real)
 
 
+def tile_choices(problem: Problem) -> tuple[configs.Tiles, configs.Tiles]:
+    """The usual tiles, and those for very few queries."""
+    config = config_of(problem)
+    return config.quantised if problem.quantised else (config.forward, config.decode)
+
+
 def tiles_and_splits(problem: Problem) -> tuple[configs.Tiles, int]:
     """The tiles, and how many programs share one query's ids: as many as the GPU runs at once."""
     config, processors = config_of(problem), target_of(problem.q.device).processors
-    usual, small = config.quantised if problem.quantised else (config.forward, config.decode)
+    usual, small = tile_choices(problem)
     if problem.batch_invariant:
         return usual, 1
 
