@@ -13,7 +13,7 @@ A *slot* numbers a tile of tokens among those of all sequences. Packed sequence 
 without reading the offsets.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import triton
 import triton.language as tl
@@ -48,6 +48,9 @@ class Paged(NamedTuple):
     width: tl.tensor
 
 
+Form = TypeVar("Form", Strided, Paged)
+
+
 class Packing(NamedTuple):
     """Which of a tensor's tokens belong to each sequence."""
 
@@ -76,6 +79,20 @@ def paged(tensor: Tensor, table: Tensor | None = None) -> Paged:
     page_stride, token_stride, *head_stride, feature_stride = tensor.stride()
     page_bits, lookup = tensor.shape[1].bit_length() - 1, (tensor, 0) if table is None else (table, table.shape[1])
     return Paged(tensor, page_stride, token_stride, sum(head_stride), feature_stride, page_bits, *lookup)
+
+
+def with_alignment_shown(operand: Form, tensor: Tensor) -> Form:
+    """Triton sees only multiples of 16 in a stride, and would load heads of 72 features one by one.
+
+    So strides that follow from such a head's size become constants.
+    """
+    heads, features = tensor.shape[-2:]
+    if features % 16 != 8 or operand.head_stride != features:
+        return operand
+    token_stride = operand.token_stride
+    if token_stride == heads * features and heads % 2:
+        token_stride = tl.constexpr(token_stride)
+    return operand._replace(token_stride=token_stride, head_stride=tl.constexpr(features))
 
 
 def through_a_table(stages: int) -> int:

@@ -22,6 +22,7 @@ from longspan.device.storage import (
     span_of,
     strided,
     through_a_table,
+    with_alignment_shown,
     within_offsets,
 )
 from longspan.device.visits import (
@@ -164,7 +165,7 @@ def shared_arguments(problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> tuple
     tokens, heads, _ = q.shape
     caches: list[Any] = [strided(x) if problem.table is None else paged(x, problem.table) for x in (k, v)]
     return (
-        Operands(strided(q), caches[0], caches[1], queries, keys),
+        Operands(strided(q), with_alignment_shown(caches[0], k), with_alignment_shown(caches[1], v), queries, keys),
         problem.sequences, tokens, problem.key_tokens, heads, heads // k.shape[-2],
         Scoring(problem.scale, problem.softcap or None), problem.left, problem.right,
     )  # fmt: skip
