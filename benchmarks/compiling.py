@@ -5,7 +5,7 @@ from concurrent.futures import as_completed
 
 import torch
 
-from benchmarks import headline, worker
+from benchmarks import headline, peers, worker
 from benchmarks.cases import OPERATORS, models
 from benchmarks.trial import BASELINES, OURS
 
@@ -57,7 +57,8 @@ def _call_each(operator: str, case: str, settings: worker.Settings) -> None:
         return
     for trial in trials(tokens):
         for name, run in trial.contenders.items():
-            if name == OURS or not (settings.alone or name in BASELINES):
+            uncached = name in BASELINES or peers.library_of(name) in peers.DISTRIBUTIONS  # these leave nothing on disk
+            if name == OURS or not (settings.alone or uncached):
                 run()
         if settings.headline_only and trial.step == headline.STEPS[operator, case][-1]:
             break

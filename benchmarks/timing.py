@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks import peers
 from benchmarks.trial import randn
 from longspan.core.replay import RECORD_AFTER
 
@@ -144,6 +145,7 @@ def describe_run() -> dict[str, Any]:
 
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     versions = {"torch": str(torch.__version__), "triton": triton.__version__, "cudnn": torch.backends.cudnn.version()}
+    versions["peers"] = peers.versions()
     return {"started": started, "gpu": torch.cuda.get_device_name(), **versions, "ceilings": {}}
 
 

@@ -1,4 +1,4 @@
-"""Attention. On the models' own shapes ours has a sink, though its peers have none."""
+"""Attention. On the models' own shapes ours has a sink, as FlashAttention-4 has, but torch's peers have none."""
 
 import itertools
 import random
@@ -13,9 +13,9 @@ from torch.nn.attention.varlen import varlen_attn
 
 import longspan
 from benchmarks import sdpa
+from benchmarks.peers import FLASH, flash_attention, versions
 from benchmarks.trial import OURS, Trial, assert_rows_close, backward_of, lazy_backward_of, randn
 
-DETERMINISTIC = f"{OURS} (deterministic)"
 VARLEN = "varlen_attn"
 FLEX_BLOCK = 128
 REFINER_FRAME, REFINER_BLOCK, REFINER_TAIL = (68, 120), (8, 4, 4), 750
@@ -48,12 +48,14 @@ def _trials(
     pairs: int,
     deterministic: bool = False,
     with_sink: bool = True,
+    flash: Callable[..., Tensor] | None = None,
 ) -> Iterator[Trial]:
-    """Each peer is a function and its operands, whose key heads may be repeated."""
+    """Each of `peers` is a function and its operands, whose key heads may be repeated. `flash` is called as ours is."""
     (tokens, heads, dim), value_dim, dtype = inputs[0].shape, inputs[2].shape[2], inputs[0].dtype
     upstream, tolerance = randn(tokens, heads, value_dim, dtype=dtype), 1e-4 if dtype == torch.float32 else 0.03
     sink = randn(heads, dtype=torch.float32, grad=True) if with_sink else None
-    calls = {OURS: (partial(ours, sink=sink), inputs), **peers}
+    alike = {OURS: ours} | ({FLASH: flash} if flash else {})
+    calls = {name: (partial(run, sink=sink), inputs) for name, run in alike.items()} | peers
 
     # The reference checks the first key heads, and their query heads. It takes several of those, since in one head the
     # gradient of a sequence's second query may cancel, and show little but the rounding of its saved output.
@@ -79,7 +81,8 @@ def _trials(
     flops = 2 * (dim + value_dim) * heads * pairs
     yield Trial("forward", {name: partial(run, *operands) for name, (run, operands) in calls.items()}, check, flops)
     if deterministic:
-        calls[DETERMINISTIC] = (partial(ours, sink=sink, deterministic=True), inputs)
+        for name, run in alike.items():
+            calls[f"{name} (deterministic)"] = (partial(run, sink=sink, deterministic=True), inputs)
     backward = {
         name: lazy_backward_of(partial(run, *operands), operands + [sink] * (with_sink and name not in peers), upstream)
         for name, (run, operands) in calls.items()
@@ -110,7 +113,8 @@ def trials(
     if softcap is None:
         peers[sdpa.CUDNN] = (sdpa.batched(partial(sdpa.on_backend, sdpa.CUDNN, is_causal=causal), sequences), inputs)
     pairs = sequences * (length * (length + 1) // 2 if causal else length**2)
-    yield from _trials(inputs, ours, peers, pairs, deterministic)
+    flash = partial(flash_attention, sequences=sequences, causal=causal, softcap=softcap)
+    yield from _trials(inputs, ours, peers, pairs, deterministic, flash=flash if FLASH in versions() else None)
 
 
 def sdpa_trials(

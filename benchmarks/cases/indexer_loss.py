@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.cases.sparse_mla import causal_ids
+from benchmarks.peers import DSA, indexer_gradients, versions
 from benchmarks.trial import OURS, Trial, assert_rows_close, randn
 from longspan import causal_ranges, indexer_loss
 
@@ -24,7 +25,7 @@ def _keys(tokens: int, kind: str) -> tuple[dict[str, Tensor], Tensor]:
     return {"indices": indices}, (indices >= 0).sum((1, 2))
 
 
-def trials(tokens: int, kind: str, clock: str = "events") -> Iterator[Trial]:
+def trials(tokens: int, kind: str, clock: str = "events", cudnn: bool = False) -> Iterator[Trial]:
     weights = (randn(tokens, INDEX_HEADS, dtype=torch.float32) * INDEX_HEADS**-0.5).requires_grad_()
     trained = [randn(tokens, INDEX_HEADS, INDEX_DIM, grad=True), randn(tokens, INDEX_DIM, grad=True), weights]
     q, kv = randn(tokens, HEADS, DIM), randn(tokens, 1, DIM)
@@ -49,7 +50,18 @@ def trials(tokens: int, kind: str, clock: str = "events") -> Iterator[Trial]:
     sampled_grad_k = step(torch.zeros_like(upstream).index_copy_(0, sample, upstream[sample]), trained=exact)[2]
     grad_k = step(upstream, sample, "reference", exact)[2]
 
+    def check_peer(name: str, grad_q: Tensor, grad_k: Tensor, grad_weights: Tensor) -> None:
+        """It weights all rows alike. Only the last 64 queries can name the last 64 keys."""
+        ones = torch.ones_like(upstream)
+        _, expected_q, _, expected_weights = step(ones, sample, "reference")
+        assert_rows_close(name, grad_q[sample].flatten(1), expected_q.flatten(1))
+        assert_rows_close(name, grad_weights[sample], expected_weights)
+        assert_rows_close(name, grad_k[-64:], step(ones, slice(-64, None), "reference")[2][-64:])
+
     def check(name: str, results: tuple[Tensor, ...]) -> None:
+        if name != OURS:
+            check_peer(name, *results)
+            return
         loss, grad_q, _, grad_weights = step(upstream, sample, "reference")
         assert_rows_close(name, results[0][sample, None], loss[:, None], 1e-3)
         assert_rows_close(name, results[1][sample].flatten(1), grad_q.flatten(1))
@@ -57,11 +69,16 @@ def trials(tokens: int, kind: str, clock: str = "events") -> Iterator[Trial]:
         assert_rows_close(name, sampled_grad_k, grad_k)
 
     flops = 2 * int(counts.sum()) * (HEADS * DIM + 3 * INDEX_HEADS * INDEX_DIM)
-    yield Trial("forward + backward", {OURS: partial(step, upstream)}, check, flops, clock=clock)
+    contenders = {OURS: partial(step, upstream)}
+    if cudnn and DSA in versions():
+        peer = partial(indexer_gradients, trained, q, kv, lse, keys["indices"], SCALE)
+        contenders[f"{DSA} (gradients only)"] = peer(deterministic=False)
+        contenders[f"{DSA} (gradients only, deterministic)"] = peer(deterministic=True)
+    yield Trial("forward + backward", contenders, check, flops, clock=clock)
 
 
 CASES = {
-    "sparse-16K": (16_384, partial(trials, kind="random")),
+    "sparse-16K": (16_384, partial(trials, kind="random", cudnn=True)),
     "sparse-16K-local": (16_384, partial(trials, kind="local")),
     "sparse-16K-packed-2K": (16_384, partial(trials, kind="packed")),
     "sparse-160K": (163_840, partial(trials, kind="random")),

@@ -1,4 +1,4 @@
-"""The selector (dim 128, top 2,048, causal) against chunked scores plus torch.topk."""
+"""The selector (dim 128, top 2,048, causal) against cuDNN's, and chunked scores plus torch.topk."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import longspan
+from benchmarks.peers import DSA, selectors, versions
 from benchmarks.trial import CHUNKED_TOPK, OURS, Trial, randn
 
 TOPK, DIM = 2048, 128
@@ -53,11 +54,12 @@ def _operands(tokens: int, heads: int, queries: int | None, document: int | None
     return randn(queries, heads, DIM), randn(tokens, DIM), randn(queries, heads, dtype=torch.float32), *ranges
 
 
-def _trial(step: str, operands: tuple[Tensor, ...], k_scale: Tensor | None = None) -> Trial:
-    q, _, _, starts, ends = operands
+def _trial(step: str, operands: tuple[Tensor, ...], k_scale: Tensor | None = None, cudnn: bool = False) -> Trial:
+    q, k, weights, starts, ends = operands
+    peers = dict(selectors(q, k, weights, k_scale, TOPK)) if cudnn and DSA in versions() else {}
     return Trial(
         step,
-        {OURS: partial(longspan.select_topk, *operands, TOPK, scale=1.0, k_scale=k_scale)},
+        {OURS: partial(longspan.select_topk, *operands, TOPK, scale=1.0, k_scale=k_scale), **peers},
         partial(check_rows, operands=operands, k_scale=k_scale),
         2 * q.shape[1] * DIM * int((ends - starts).sum()),
         "fp8 matmul" if q.element_size() == 1 else "bf16 matmul",
@@ -69,10 +71,10 @@ def alone(tokens: int) -> Iterator[Trial]:
     yield _trial("bf16", _operands(tokens, 32, None, None))
 
 
-def _quantised(operands: tuple[Tensor, ...]) -> Trial:
+def _quantised(operands: tuple[Tensor, ...], cudnn: bool = False) -> Trial:
     q, k, weights, *ranges = operands
     (q, q_scale), (k, k_scale) = longspan.quantize_fp8(q), longspan.quantize_fp8(k)
-    return _trial("fp8", (q, k, weights * q_scale, *ranges), k_scale)
+    return _trial("fp8", (q, k, weights * q_scale, *ranges), k_scale, cudnn)
 
 
 def _changed_share(ids: Tensor, others: Tensor) -> float:
@@ -82,13 +84,15 @@ def _changed_share(ids: Tensor, others: Tensor) -> float:
     return 1 - float(found.float().mean())
 
 
-def trials(tokens: int, heads: int = 32, queries: int | None = None, document: int | None = None) -> Iterator[Trial]:
+def trials(
+    tokens: int, heads: int = 32, queries: int | None = None, document: int | None = None, cudnn: bool = False
+) -> Iterator[Trial]:
     operands = _operands(tokens, heads, queries, document)
     lows, highs = operands[3].tolist(), operands[4].tolist()
     rows = max(2**30 // (heads * (document or tokens)), 1)  # 4 GiB of per-head scores
     edges = [(first, min(first + rows, len(lows))) for first in range(0, len(lows), rows)]
     chunks = [[first, last, lows[first], highs[last - 1]] for first, last in edges]
-    bf16, fp8 = _trial("bf16", operands), _quantised(operands)
+    bf16, fp8 = _trial("bf16", operands, cudnn=cudnn), _quantised(operands, cudnn)
     bf16.contenders[CHUNKED_TOPK] = partial(chunked_topk, *operands, chunks)
     yield bf16
     if highs[-1] - lows[-1] >= TOPK + 1024:
@@ -155,9 +159,9 @@ def hostile(tokens: int, queries: int | None = None) -> Iterator[Trial]:
 
 
 CASES = {
-    "16K": (16_384, trials),
-    "64K": (65_536, trials),
-    "128K": (131_072, trials),
+    "16K": (16_384, partial(trials, cudnn=True)),
+    "64K": (65_536, partial(trials, cudnn=True)),
+    "128K": (131_072, partial(trials, cudnn=True)),
     "160K": (163_840, alone),
     "64K-packed-8x8K": (65_536, partial(trials, document=8192)),
     "128K-packed-4K": (131_072, packed),

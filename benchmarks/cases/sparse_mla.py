@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import longspan
+from benchmarks.peers import DSA, SparseMla, versions
 from benchmarks.trial import CHUNKED_GATHER, OURS, Trial, assert_rows_close, lazy_backward_of, randn
 
 TOPK, VALUE_DIM, SCALE = 2048, 512, 256**-0.5
@@ -74,6 +75,7 @@ def trials(
     shuffled: bool = False,
     overlap: bool = False,
     topk: int = TOPK,
+    cudnn: bool = False,
 ) -> Iterator[Trial]:
     queries = min(queries or tokens, tokens)
     q, kv = randn(queries, heads, dim), randn(tokens, 1, dim)
@@ -98,6 +100,9 @@ def trials(
     forward = functions | ({CHUNKED_GATHER: chunked_gather} if peers else {})
     pairs, decoding = heads * int((ids >= 0).sum()), queries <= 64
     contenders = {name: partial(function, q, kv, ids) for name, function in forward.items()}
+    peer = SparseMla(q, kv, ids, SCALE) if cudnn and DSA in versions() else None
+    if peer:
+        contenders[DSA] = peer.forward
     yield Trial("forward", contenders, check, 2 * pairs * (dim + VALUE_DIM), clock="graph" if decoding else "events")
     if decoding:
         return
@@ -109,17 +114,19 @@ def trials(
             name: lazy_backward_of(partial(function, *leaves, ids, deterministic=deterministic), leaves, upstream)
             for name, function in functions.items()
         }
+        if peer:
+            contenders[DSA] = partial(peer.backward, upstream, deterministic)
         yield Trial(step, contenders, check, 2 * pairs * (3 * dim + 2 * VALUE_DIM))
 
 
 CASES = {
-    "16K": (16_384, partial(trials, peers=True)),
+    "16K": (16_384, partial(trials, peers=True, cudnn=True)),
     "16K-local": (16_384, partial(trials, local=True)),
-    "16K-overlap": (16_384, partial(trials, overlap=True)),
+    "16K-overlap": (16_384, partial(trials, overlap=True, cudnn=True)),
     "16K-packed-8x2K": (16_384, partial(trials, document=2048)),
     "16K-shuffled": (16_384, partial(trials, shuffled=True)),
-    "32K": (32_768, trials),
-    "32K-overlap": (32_768, partial(trials, overlap=True)),
+    "32K": (32_768, partial(trials, cudnn=True)),
+    "32K-overlap": (32_768, partial(trials, overlap=True, cudnn=True)),
     "32K-shuffled": (32_768, partial(trials, shuffled=True)),
     "160K": (163_840, trials),
     "160K-local": (163_840, partial(trials, local=True)),
@@ -127,6 +134,6 @@ CASES = {
     "last-4096-of-128K-shuffled": (131_072, partial(trials, queries=4096, shuffled=True)),
     **{f"16K-{heads}-heads": (16_384, partial(trials, heads=heads)) for heads in (8, 16, 32, 128)},
     "16K-dim-512": (16_384, partial(trials, dim=512)),
-    "16K-dim-512-640-ids": (16_384, partial(trials, dim=512, topk=640)),
+    "16K-dim-512-640-ids": (16_384, partial(trials, dim=512, topk=640, cudnn=True)),
     "1-query-128K": (131_072, partial(trials, queries=1)),
 }
