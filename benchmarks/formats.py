@@ -1,7 +1,8 @@
 """A result row in words."""
 
-from benchmarks.store import Row, Run
-from benchmarks.trial import OURS
+from benchmarks.peers import library_of
+from benchmarks.store import Row, Run, release
+from benchmarks.trial import BASELINES, OURS, rivals
 
 Table = tuple[list[str], list[list[str]]]  # the header and the lines
 HEADER = ["Case", "Step", "longspan", "Rate (of ceiling)", "Temporary MiB", "Others: time (our speed-up), MiB"]
@@ -35,6 +36,26 @@ def rate(per_second: float, ceiling: str) -> str:
 def vocabulary(row: Row) -> str:
     """A clause to follow the name of a model's row. Other rows have none."""
     return f", vocabulary {row['facts']['vocabulary']:,}" if "vocabulary" in row.get("facts", {}) else ""
+
+
+def fastest_rival(row: Row) -> str | None:
+    return min(rivals(row["results"]), key=lambda name: row["results"][name]["ms"], default=None)
+
+
+def gain(row: Row, rival: str) -> float:
+    return row["results"][rival]["ms"] / row["results"][OURS]["ms"]
+
+
+def versioned(rival: str, run: Run) -> str:
+    """A rival's name with the version that this run had."""
+    library = library_of(rival)
+    if library in run.get("peers", {}):
+        return rival.replace(library, f"{library} {run['peers'][library]}")
+    if rival in BASELINES:
+        return f"{rival} (a plain-PyTorch baseline)"
+    if rival == "cuDNN":
+        return f"cuDNN {run['cudnn'] // 10_000}.{run['cudnn'] // 100 % 100} SDPA"
+    return rival if rival.startswith("stock") else f"{rival} (torch {release(run['torch'])})"
 
 
 def cells(row: Row, run: Run) -> list[str]:

@@ -27,8 +27,10 @@ TENTHS = {
 
 
 def _series(triton: str, alone: bool) -> tuple[dict[str, Run], list[Row]]:
+    """Each row has its run's description as its `setting`."""
     runs, rows = store.read(store.PUBLISHED)
-    return runs, [row for row in rows if store.series(runs[row["run"]]) == (triton, alone)]
+    rows = [row | {"setting": runs[row["run"]]} for row in rows]
+    return runs, [row for row in rows if store.series(row["setting"]) == (triton, alone)]
 
 
 def published(triton: str = store.TABLES_TRITON, alone: bool = False) -> tuple[dict[str, Run], list[Row]]:
@@ -53,7 +55,8 @@ def _machines(runs: dict[str, Run], rows: list[Row]) -> Table:
         [
             "Headline rows, alone" if run.get("alone") else _covered(name, rows),
             run["gpu"],
-            f"torch {run['torch']}, Triton {run['triton']}, cuDNN {run['cudnn']}",
+            f"torch {run['torch']}, Triton {run['triton']}, cuDNN {run['cudnn']}"
+            + "".join(f", {peer} {version}" for peer, version in run.get("peers", {}).items()),
             ", ".join(f"{ceiling} {rate(value, ceiling)}" for ceiling, value in run["ceilings"].items()),
         ]
         for name, run in runs.items()
@@ -76,7 +79,7 @@ def page_text(page: Path) -> str:
     """The page with the text between each `<!-- name -->` and `<!-- end -->` regenerated."""
     runs, rows = published()
     tables = {
-        operator: (HEADER, [cells(row, runs[row["run"]]) for row in rows if row["operator"] == operator])
+        operator: (HEADER, [cells(row, row["setting"]) for row in rows if row["operator"] == operator])
         for operator in OPERATORS
     }
     older, newer = (published(triton, alone=True)[1] for triton in (store.TABLES_TRITON, store.OTHER_TRITON))
@@ -98,4 +101,5 @@ def write_docs() -> None:
         page.write_text(page_text(page))
     rows = published()[1]
     plots.speed_ups(rows).savefig(ROOT / "docs/benchmarks.png", dpi=110)
+    plots.beside_peers(rows).savefig(ROOT / "docs/peers.png", dpi=110)
     plots.training(rows).savefig(ROOT / "docs/training.png", dpi=110)
