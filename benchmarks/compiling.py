@@ -14,6 +14,7 @@ from benchmarks.trial import BASELINES, OURS
 REHEARSED = {
     ("models", "glm-128K"): 4096,
     ("models", "qwen4-128K"): 4096,
+    ("models", "deepseek-v4-128K"): 4096,
     ("models", "gpt-oss-8K"): None,
     ("models", "llama-16K"): 2048,
     ("sparse_mla", "16K"): 8192,
@@ -45,6 +46,7 @@ REHEARSED = {
     ("attention", "3x128-16K"): None,
     ("attention", "64over8x64-decoding"): None,
     **{("decoding", case): None for case in OPERATORS["decoding"]},
+    **{("serving", case): None for case in OPERATORS["serving"]},
     **{("swiglu", case): None for case in OPERATORS["swiglu"]},
 }
 
