@@ -52,7 +52,7 @@ def _prefetch_scales(factors: Factors, key: gl.tensor, keys: gl.tensor) -> None:
 
 
 @gluon.jit
-def _fetch_keys(descriptor: gl.tensor, k: Strided, first_key: gl.tensor, ring: Ring, turn: gl.tensor) -> None:
+def _fetch_keys(descriptor: gl.tensor, k: gl.tensor, first_key: gl.tensor, ring: Ring, turn: gl.tensor) -> None:
     """Page -1 is outside the descriptor, and so arrives as zeros."""
     stage = stage_of(ring, turn)
     if is_paged(k):
