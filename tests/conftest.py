@@ -17,9 +17,10 @@ settings.load_profile("seeded")
 
 def pytest_sessionstart():
     if not torch.cuda.is_available():
-        from tests.support.interpreter import spare_repeated_work
+        from tests.support.interpreter import round_products_once, spare_repeated_work
 
         spare_repeated_work()
+        round_products_once()
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,8 @@ import torch
 import triton
 
 import longspan
+from longspan.core import kernels
+from longspan.ops.attention.api import attention_on_runs
 from longspan.ops.offsets import triton_kernels
 from longspan.ops.select import triton_select
 from tests.compile.offline import pretend, stop_after_the_front_end
@@ -55,6 +57,13 @@ def attend(backend, dtype, dim, layout, sink=False, queries=256, keys=256, key_h
         out.backward(out.detach())
 
 
+def on_runs(dtype):
+    q, runs = empty(256, 4, 256, dtype=dtype), torch.zeros(256, 16, dtype=torch.int32)
+    with mock.patch.object(kernels, "wants_reference", return_value=False):
+        out, _ = attention_on_runs(q, q[:, :2], q[:, :2], runs, runs[:, 0], length=4, sequences=2, scale=0.1)
+        out.backward(out.detach())
+
+
 def attention():
     for backend, dtypes in DTYPES.items():
         for each in combinations(dtype=dtypes, layout=LAYOUTS, softcap=(None, 30.0), sink=YES_NO):
@@ -63,6 +72,7 @@ def attention():
         dtype, softcap = HALVES[deterministic], 30.0 if key_heads == 1 else None
         attend("hopper", dtype, dim, "packed", key_heads=key_heads, softcap=softcap, deterministic=deterministic)
     attend("hopper", torch.bfloat16, 64, "packed", queries=2048, keys=4096)
+    on_runs(torch.bfloat16)
     attend("triton", torch.float32, 256, "packed")  # in slices
     for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(256, 4096)):
         for queries in (1, 64):
@@ -131,7 +141,9 @@ def serving():
         longspan.paged.sparse_mla(queries, latents, slots, scale=0.1, value_dim=512, **options)
     for dtype in HALVES:
         longspan.paged.sparse_mla(q.to(dtype), latents, slots, scale=0.1, value_dim=512, backend="hopper")
-    longspan.paged.select_topk(index_q, index_keys.view(1, 64, 132), empty(2, 4), *batch_of(2), 8, backend="hopper")
+    for heads, invariant in ((4, True), (4, False), (16, False)):
+        operands = empty(2, heads, 128, dtype=index_q.dtype), index_keys.view(1, 64, 132), empty(2, heads)
+        longspan.paged.select_topk(*operands, *batch_of(2), 8, batch_invariant=invariant, backend="hopper")
     longspan.paged.write_index_keys(index_keys, q[:, 0, :128], slots[:, 0, 0], backend="triton")
     longspan.sparse_attention(q[..., :48], cache[0], cache[0], slots, block_size=4, ends=offsets[1:], **options)
 

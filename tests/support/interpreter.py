@@ -1,7 +1,9 @@
-"""Making Triton's interpreter faster, with the same results."""
+"""Making Triton's interpreter faster, and its products as regular as a GPU's."""
 
 import dataclasses
 
+import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -9,6 +11,17 @@ def spare_repeated_work():
     """Call once a process."""
     _skip_overflow_tests()
     _rewire_once_a_launch()
+
+
+def round_products_once():
+    """A tensor core gives a sum the same bits anywhere in a tile. On some CPUs numpy's float32 product does not."""
+    create_dot = interpreter.InterpreterBuilder.create_dot
+
+    def in_float64(builder, a, b, total, *options):
+        wide = create_dot(builder, a, b, interpreter.TensorHandle(total.data.astype(np.float64), tl.float64), *options)
+        return interpreter.TensorHandle(wide.data.astype(total.data.dtype), total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = in_float64
 
 
 def _skip_overflow_tests():

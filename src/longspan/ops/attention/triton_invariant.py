@@ -1,7 +1,7 @@
 """The batch-invariant forward kernel: every row takes the same steps, whatever else is in the call.
 
-It has the decoding kernel's rows, one size of key tile, and no splits. A row's tiles of keys begin at the first key that it
-sees. A tile that is hidden from a row leaves its state as it was, so it does not matter which rows share a program.
+It has the decoding kernel's rows, and no splits. A row's tiles of keys have one size, and begin at its first visible
+key. A tile that is hidden from a row leaves its state as it was, so it does not matter which rows share a program.
 
 Rows can share a tile of keys only if their tiles begin alike. *Leading* rows all see their sequence's first key, and a
 *pass* takes neighbours among them. Later rows have a window that slides, and a pass takes every KEYS-th.

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from longspan.device.hopper import barrier, prefetch, tma_load
 from longspan.device.hopper_ring import Ring, acquire_filled, new_barriers, stage_of
 from longspan.device.maths import INFINITY, relu
-from longspan.device.storage import Strided, pair_addresses
+from longspan.device.storage import pair_addresses
 from longspan.device.tiles import is_paged
 from longspan.ops.select import configs
 from longspan.ops.select.hopper_score import fetch, lanes, new_tiles
