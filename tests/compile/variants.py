@@ -16,6 +16,7 @@ import longspan
 from longspan.core import kernels
 from longspan.ops.attention.api import attention_on_runs
 from longspan.ops.offsets import triton_kernels
+from longspan.ops.rope import triton_kernel as rope_kernel
 from longspan.ops.select import triton_select
 from tests.compile.offline import pretend, stop_after_the_front_end
 
@@ -174,6 +175,12 @@ def elementwise():
             longspan.quantize_fp8(empty(4, 128, dtype=dtype), rotate=rotate, backend="triton")
 
 
+def rope():
+    for backwards in YES_NO:
+        x = empty(1, 8, 64, 64, dtype=torch.bfloat16)
+        rope_kernel.rotate(x, x, x[:, :, :1, :32], x[:, :, :1, :32], backwards)
+
+
 def offsets():
     """Offsets on the CPU reach no kernel, so these are launched directly."""
     bounds, spans = torch.zeros(3, dtype=torch.int32), torch.zeros(2, 2, dtype=torch.int32)
@@ -202,7 +209,7 @@ def branches(function):
 if __name__ == "__main__":
     pretend("sm_90")
     traced = stop_after_the_front_end()
-    for calls in (attention, sparse_mla, sparse_attention, select, serving, indexer_loss, elementwise, offsets):
+    for calls in (attention, sparse_mla, sparse_attention, select, serving, indexer_loss, elementwise, rope, offsets):
         calls()
     for function in jit_functions():
         for node in branches(function):

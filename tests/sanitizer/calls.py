@@ -17,6 +17,7 @@ import triton.language as tl
 
 import longspan
 from longspan.ops.attention.api import attention_on_runs
+from longspan.ops.rope.api import rope_into
 from longspan.ops.select import triton_select
 from tests.attention.runs import causal_runs
 from tests.paged.cases import with_gaps
@@ -61,7 +62,7 @@ GROUPS = {
     "decoding": Group("triton", ("decoding",), ("ops.attention.triton_decode", "ops.attention.triton_shares")),
     "range_attention": Group("triton", ("range_attention",), ATTENTION),
     "hopper_range_attention": Group("hopper", ("range_attention",), HOPPER_ATTENTION),
-    "elementwise": Group("triton", ("swiglu", "quantize_fp8"), ("ops.swiglu", "ops.quantize")),
+    "elementwise": Group("triton", ("swiglu", "quantize_fp8", "rope"), ("ops.swiglu", "ops.quantize", "ops.rope")),
     "paged_attention": Group(
         "triton",
         ("paged_attention", "long_pages"),
@@ -70,7 +71,9 @@ GROUPS = {
     "paged_select_topk": Group("triton", PAGED_SELECT, ("ops.select.triton_slots", "ops.pages.triton_resolve")),
     "paged_long_rows": Group("triton", ("paged_long_rows",), SELECTING),
     "hopper_paged_select_topk": Group(
-        "hopper", ("paged_select_topk_fp8", "tiles_in_pages", "lone_queries"), ("ops.select.hopper_choose", "ops.select.hopper_teams")
+        "hopper",
+        ("paged_select_topk_fp8", "tiles_in_pages", "lone_queries"),
+        ("ops.select.hopper_choose", "ops.select.hopper_teams"),
     ),
     "paged_sparse_mla": Group(
         "triton", ("paged_sparse_mla", "paged_sparse_mla_fp8", "gapped_latents"), ("ops.sparse_mla.triton_forward",)
@@ -134,7 +137,11 @@ def _tiles_in_pages(new):
 def _lone_queries(new):
     inputs = _tiles_in_pages(new)
     few = len(inputs["key_lengths"])
-    return inputs | {"q": inputs["q"][:few], "weights": inputs["weights"][:few], "cu_seqlens_q": new.site.ints(range(few + 1))}
+    return inputs | {
+        "q": inputs["q"][:few],
+        "weights": inputs["weights"][:few],
+        "cu_seqlens_q": new.site.ints(range(few + 1)),
+    }
 
 
 def _runs(new):
@@ -144,6 +151,13 @@ def _runs(new):
 
 def _on_runs(backend, q, k, v, indices, ends, deterministic=False):
     return attention_on_runs(q, k, v, indices, ends, length=3, sequences=2, scale=0.1)
+
+
+def _rope(backend, x):
+    x, out = x[None, ..., : x.shape[2] // 2 * 2], x.new_empty(2, *x.shape[:2], x.shape[2] // 2 * 2)
+    for backwards in (False, True):
+        rope_into(out[int(backwards)][None], x, *x[:, :, :1].chunk(2, -1), backwards)
+    return (out,)
 
 
 def _gapped_latents(new):
@@ -157,6 +171,7 @@ BY_NAME |= {
     "tiles_in_pages": BY_NAME["paged_select_topk_fp8"]._replace(name="tiles_in_pages", inputs=_tiles_in_pages),
     "lone_queries": BY_NAME["paged_select_topk_fp8"]._replace(name="lone_queries", inputs=_lone_queries),
     "runs": Example("runs", _runs, _on_runs, ("q", "k", "v")),
+    "rope": Example("rope", lambda new: {"x": new.rows(new.heads, new.dim)}, _rope),
     "gapped_latents": BY_NAME["paged_sparse_mla"]._replace(name="gapped_latents", inputs=_gapped_latents),
     "paged_long_rows": Example(
         "paged_long_rows", _paged_long_rows, partial(_select_2048, operator=longspan.paged.select_topk)

@@ -23,6 +23,7 @@ from tests.integrations.transformers.models import (
     random_ids,
     sparse_families,
     stock_model,
+    with_gradients,
 )
 from tests.integrations.transformers.packing import one_by_one, packed, results
 from tests.integrations.transformers.test_generation import generate
@@ -44,6 +45,16 @@ def test_checkpointing_chooses_once_and_attends_twice(family, reentrant, block, 
     assert sum(seen["select_topk"]) == 2 * 2 * TOKENS  # both families have two indexers
     assert sum(seen["sparse_mla"]) == 2 * len(model.model.layers) * 2 * TOKENS
     assert all(layer.gradient_checkpointing for layer in model.model.layers)
+
+
+@sparse_families
+def test_without_their_loss_the_index_queries_are_made_once(family, monkeypatch):
+    (stock, model), ids, calls = pair(family), random_ids("cpu"), []
+    model.activation_checkpointing_enable()
+    make = dsa_attention.SparseAttention.make_index_queries
+    monkeypatch.setattr(dsa_attention.SparseAttention, "make_index_queries", lambda *x: calls.append(1) or make(*x))
+    assert_same(*(with_gradients(each, each(ids, use_cache=False).logits) for each in (model, stock)))
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "axk2", "hy_v4", "mistral_large4"])

@@ -230,7 +230,9 @@ class SparseAttention(nn.Module):
         keys = keys or self.make_keys(hidden_states, angles, layout, with_loss, cache, kwargs)
 
         ids, index = prev_topk_indices, None
-        if keys.index_keys is not None:
+        if kept is not None and kept.ids is not None and not with_loss and _may_skip(self.indexer):
+            ids = kept.ids
+        elif keys.index_keys is not None:
             with torch.set_grad_enabled(torch.is_grad_enabled() and with_loss):
                 q, weights = self.make_index_queries(hidden_states.detach(), queries.latent.detach(), _fixed(angles))
                 q = self.scale_index_queries(q, positions)
@@ -270,6 +272,13 @@ def checked_layout(mask: object) -> SparseLayout:
 def _fixed(angles: Angles) -> Angles:
     """Some families learn their RoPE, but not from the indexer loss."""
     return (angles[0].detach(), angles[1].detach()) if angles[0].requires_grad else angles
+
+
+def _may_skip(indexer: nn.Module | None) -> bool:
+    """Whether a recomputation may leave it out. Without an adapter's dropout, later random numbers would shift."""
+    if indexer is None or torch.compiler.is_compiling() or is_recording() or is_intercepted(indexer):
+        return False
+    return all(is_bare_linear(part) or type(part).__name__.endswith("Norm") for part in indexer.children())
 
 
 def _chosen_once(layer: SparseAttention, index: Index, layout: SparseLayout, kept: Kept | None) -> Tensor:

@@ -114,8 +114,9 @@ def range_attention(
     _check_plan(plan, q, k)
     sink, scale, softcap = checked_logits(q, sink, scale, softcap)
     return_lse, query_chunk_size, deterministic = checked_switches(return_lse, query_chunk_size, deterministic, backend)
+    (tasks, entries), (key_tasks, key_entries) = plan.by_query, plan.by_key
     problem = Problem(
-        q, k, v, sink, None, None, None, *plan.by_query, *plan.by_key, *NO_RUNS,
+        q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, *NO_RUNS,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, False, backend,
     )  # fmt: skip
     out, lse = library.attention(problem)
@@ -132,10 +133,11 @@ def attention_on_runs(
     counts once, and all operands are assumed finite.
     """
     steps = torch.arange(sequences + 1, dtype=torch.int32, device=q.device)
-    offsets = (steps * (x.shape[0] // sequences) for x in (q, k))
+    query_offsets, key_offsets = (steps * (x.shape[0] // sequences) for x in (q, k))
     problem = Problem(
-        q, k, v, None, *offsets, None, *NO_PLAN, runs, ends, length, scale, 0.0, MAX_TOKENS, 0, 512, False, False, None
-    )
+        q, k, v, None, query_offsets, key_offsets, None, *NO_PLAN, runs, ends, length,
+        scale, 0.0, MAX_TOKENS, 0, 512, False, False, None,
+    )  # fmt: skip
     return library.attention(problem)
 
 
