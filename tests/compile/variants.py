@@ -135,6 +135,8 @@ def serving():
     q, cache, offsets = empty(2, 4, 576), empty(4, 16, 1, 48), torch.tensor([0, 1, 2])
     for options in combinations(batch_invariant=YES_NO, backend=["triton"]):
         longspan.paged.attention(q[..., :48], cache, cache, *batch_of(2), cu_seqlens_q=offsets, **options)
+    whole_tiles = empty(1, 256, 1, 48)
+    longspan.paged.attention(q[..., :48], whole_tiles, whole_tiles, *batch_of(2), backend="triton")
     index_keys, latents = empty(4, 16, 132, dtype=torch.uint8), empty(8, 16, 656, dtype=torch.uint8)[::2]
     index_q = empty(2, 4, 128, dtype=torch.float8_e4m3fn)
     slots = longspan.paged.select_topk(index_q, index_keys, empty(2, 4), *batch_of(2), 8, backend="triton")

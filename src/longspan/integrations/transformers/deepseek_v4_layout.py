@@ -105,7 +105,7 @@ def _counts(config: Any, tokens: Tensor, mask: Any, cache: Any) -> Tensor:
         if cache.get_seq_length() > 0 and not getattr(cache.layers[pooling[0]], "compressed_states", None):
             raise ValueError("the cache holds keys but no pooled ones, so prefix tuning cannot work")
     real = None if mask is None else mask.bool()
-    return masking_utils.create_compression_mask(config, tokens, real, cache, layer_idx=min(pooling, default=0))
+    return masking_utils.create_compression_mask(config, tokens, real, cache, layer_idx=min(pooling or [0]))
 
 
 def _window(size: int, counts: Tensor, length: int, documents: Tensor | None, cache: Any) -> tuple[Tensor, int]:

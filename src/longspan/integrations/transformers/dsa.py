@@ -106,4 +106,5 @@ def _plain_length(base: Any, layout: SparseLayout) -> int:
     ]
     if batch > 1 and any(has_call_hooks(layer.kv_b_proj) for layer in layers):  # each row may have its own matrices
         return 0
-    return min((layer.plain_length() for layer in layers if layer.indexer is not None), default=0)
+    lengths = [layer.plain_length() for layer in layers if layer.indexer is not None]
+    return min(lengths) if lengths else 0  # torch 2.11 cannot compile a `default`
