@@ -85,7 +85,7 @@ def test_dense_tiles_under_a_mask_give_the_same(side, blocks, monkeypatch):
 
 @pytest.mark.gpu
 def test_dense_tiles_and_the_gather_agree_at_the_real_head_size(monkeypatch):
-    model = longspan.patch(stock_model(DENSE, "cuda", head_dim=256, indexer_budget=96).bfloat16())
+    model = longspan.patch(stock_model(DENSE, "cuda", head_dim=256, indexer_head_dim=128, indexer_budget=96).bfloat16())
     layer, calls, results = decoder_of(model).layers[-1].self_attn, [], []
     ids, mask = torch.randint(20, (2, 700), device="cuda"), torch.ones(2, 700, dtype=torch.long, device="cuda")
     mask[1, :37] = 0
