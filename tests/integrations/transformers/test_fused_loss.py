@@ -23,7 +23,7 @@ from tests.integrations.transformers.models import (
 
 def step(model, run=None, gain=3.0, **batch):
     model.zero_grad()
-    output = (run or model)(**batch)
+    output = (model if run is None else run)(**batch)
     (gain * output.loss).backward()
     return {"loss": output.loss.detach()} | gradients(model)
 

@@ -18,6 +18,7 @@ from longspan.integrations.transformers.deepseek_v4_rope import rotated
 from longspan.integrations.transformers.dsa_attention import Kept
 from longspan.integrations.transformers.dsa_loss import TokenLosses
 from longspan.integrations.transformers.inputs import check_dropout
+from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import has_call_hooks
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.select.api import select_topk
@@ -67,7 +68,7 @@ class PooledAttention(nn.Module):
         tokens = Tokens(self.q_a_norm(self.q_a_proj(hidden_states)), *angles, layout.window)
         if self.compressor is not None:
             pools = layout.pools[self.compressor.compress_rate]
-            tokens = tokens._replace(starts=pools.starts, ends=pools.ends)
+            tokens = replaced(tokens, starts=pools.starts, ends=pools.ends)
         if self.indexer is not None and (layout.chooses or with_loss):
             tokens = self._with_index(tokens, hidden_states, keys, layout, with_loss, kept)
 
@@ -103,8 +104,8 @@ class PooledAttention(nn.Module):
                     tokens.ends.flatten(), indexer.index_topk, scale=scorer.softmax_scale,
                     query_chunk_size=self.query_chunk_size, batch_invariant=layout.invariant,
                 ).view(*q.shape[:2], -1)  # fmt: skip
-            tokens = tokens._replace(ids=kept.ids)
-        return tokens._replace(index_q=q, weights=weights) if with_loss else tokens
+            tokens = replaced(tokens, ids=kept.ids)
+        return replaced(tokens, index_q=q, weights=weights) if with_loss else tokens
 
     def _attend(self, keys: Keys, layout: Layout, *by_token: Any) -> tuple[Tensor, ...]:
         """The input of `o_b_proj`, and each token's indexer loss if that is wanted."""

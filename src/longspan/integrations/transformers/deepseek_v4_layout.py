@@ -17,6 +17,7 @@ from longspan.integrations.transformers.context import Share
 from longspan.integrations.transformers.documents import check_unnumbered, document_offsets
 from longspan.integrations.transformers.dsa_layout import layout_from_counts
 from longspan.integrations.transformers.hyper_layer import block_length_for
+from longspan.integrations.transformers.records import replaced
 from longspan.ops.select.api import causal_ranges
 
 LAYOUT, COUNTS, SLIDING = "longspan", "compression", "sliding_attention"
@@ -51,11 +52,11 @@ class Layout(NamedTuple):
 
     def for_queries(self, take: Any) -> "Layout":
         """For some of the queries. `take(x, fill)` picks them from `[batch, length, ...]`."""
-        pools = {rate: x._replace(starts=take(x.starts, 0), ends=take(x.ends, 0)) for rate, x in self.pools.items()}
-        return self._replace(window=take(self.window, -1), pools=pools)
+        pools = {rate: replaced(x, starts=take(x.starts, 0), ends=take(x.ends, 0)) for rate, x in self.pools.items()}
+        return replaced(self, window=take(self.window, -1), pools=pools)
 
     def block(self, tokens: slice) -> "Layout":
-        return self.for_queries(lambda x, _: x[:, tokens])._replace(block_length=None)
+        return replaced(self.for_queries(lambda x, _: x[:, tokens]), block_length=None)
 
 
 def replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -79,10 +80,10 @@ def replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
         given["position_ids"] = (ends - starts - 1).clamp(min=0).long()
     if base.context_group is not None:
         given, share = context.own_arguments(base, given, documents, balanced=True)
-        layout = layout.for_queries(share.own)._replace(share=share)
+        layout = replaced(layout.for_queries(share.own), share=share)
         if losses is not None:
             losses.shares, losses.share = share.own(losses.shares, 0), share
-    layout = layout._replace(block_length=block_length_for(*layout.window.shape[:2]))
+    layout = replaced(layout, block_length=block_length_for(*layout.window.shape[:2]))
     return (), given | {"attention_mask": {LAYOUT: layout}, "indexer_losses": losses}
 
 

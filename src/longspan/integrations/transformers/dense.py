@@ -17,6 +17,7 @@ from longspan.integrations.transformers import batching_step, context, inputs
 from longspan.integrations.transformers.batching_cache import holds_latents
 from longspan.integrations.transformers.documents import check_none, check_unnumbered, document_offsets, mark_cache
 from longspan.integrations.transformers.families import Options, decoder_of, family_of, installed_release
+from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import run_first, run_last
 from longspan.ops.attention.api import attention, plan_ranges, range_attention
 
@@ -101,10 +102,10 @@ def layout_from_mask(
     if attention_mask is None or (
         kv_length > q_length and inputs.can_read(real) and torch.equal(real, written & (slots >= starts))
     ):
-        return layout._replace(key_spans=torch.cat([starts, stops], 1))
+        return replaced(layout, key_spans=torch.cat([starts, stops], 1))
     own_slots = slots[:, :q_length] + (end - q_length)
     queries = real.gather(1, own_slots)
-    layout = layout._replace(queries=Compaction.of(queries), keys=Compaction.of(real))
+    layout = replaced(layout, queries=Compaction.of(queries), keys=Compaction.of(real))
     return layout if local_size is None else _with_gaps(layout, queries, own_slots, local_size)
 
 
@@ -124,7 +125,7 @@ def _with_gaps(layout: DenseLayout, real_queries: Tensor, own_slots: Tensor, siz
         assert_on_device(~affected.any(), "in a graph, a sliding window cannot have padding inside it")
         return layout
     rows = affected.nonzero()[:, 0]
-    return layout._replace(gaps=(rows, first.flatten()[rows])) if len(rows) else layout
+    return replaced(layout, gaps=(rows, first.flatten()[rows])) if len(rows) else layout
 
 
 def dense_attention(

@@ -12,6 +12,7 @@ from longspan.integrations.transformers.dsa_attention import SparseAttention
 from longspan.integrations.transformers.dsa_layout import SparseLayout, layout_from_counts
 from longspan.integrations.transformers.dsa_plain import Plain, find_plain
 from longspan.integrations.transformers.families import Options, decoder_of
+from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import has_call_hooks, replace_classes, run_first
 
 LAYER_TYPE = "indexed_attention"
@@ -34,7 +35,7 @@ def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     """A hook on the base model. It hands the layers a `SparseLayout`, and asks for indexer losses if any are due."""
     given = inputs.checked_arguments(base.config, args, kwargs)
     context.check_call(base, given)
-    whole = _whole_layout(base.config, given)._replace(invariant=base.batch_invariant)
+    whole = replaced(_whole_layout(base.config, given), invariant=base.batch_invariant)
     losses = dsa_loss.losses_for_call(
         base, given.get("indexer_losses"), whole.starts, whole.ends, given.get("num_items_in_batch")
     )
@@ -77,7 +78,7 @@ def _with_blocks(base: Any, layout: SparseLayout, whole: SparseLayout) -> Sparse
     if batch * length > dsa_attention.BLOCK_TOKENS and not (dense and layout.share is not None):
         count = -(-length // max(dsa_attention.BLOCK_TOKENS // 2 // batch, 1))
         size = -(-length // count)
-        layout = layout._replace(block_length=size, plain=(None,) * -(-length // size))
+        layout = replaced(layout, block_length=size, plain=(None,) * -(-length // size))
 
     longest = whole.slots if dense else _plain_length(base, layout)
     batch, length = whole.starts.shape
@@ -86,11 +87,11 @@ def _with_blocks(base: Any, layout: SparseLayout, whole: SparseLayout) -> Sparse
     if whole.slot_of_id is None and whole.slots == length <= longest and layout.block_length is None:
         rows = torch.arange(batch + 1, device=whole.starts.device) * length
         offsets = rows if whole.documents is None else whole.documents
-        return layout._replace(plain=(Plain(offsets, offsets),), chooses=False)
+        return replaced(layout, plain=(Plain(offsets, offsets),), chooses=False)
     if not dense and not inputs.can_read(whole.starts):
         return layout
     plain = find_plain(whole.starts, whole.ends, longest, layout.block_length or length)
-    return layout._replace(plain=plain, chooses=any(x is None or x.parts is not None for x in plain))
+    return replaced(layout, plain=plain, chooses=any(x is None or x.parts is not None for x in plain))
 
 
 def _plain_length(base: Any, layout: SparseLayout) -> int:

@@ -28,6 +28,7 @@ from longspan.integrations.transformers.inputs import (
     has_lora_variant,
     unsupported_mask,
 )
+from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import has_call_hooks, is_bare_linear, is_intercepted
 from longspan.ops.select.api import select_topk
 
@@ -254,8 +255,8 @@ class SparseAttention(nn.Module):
         tokens = Tokens(inputs, *angles, layout.starts, layout.ends, kv_ids)
         if index is not None:
             scored = functools.partial(self.scored_keys, layout, index.k.shape[0])
-            shared = shared._replace(index_keys=index.k, index_scale=self.indexer.softmax_scale, scored=scored)
-            tokens = tokens._replace(index_q=index.q, weights=index.weights)
+            shared = replaced(shared, index_keys=index.k, index_scale=self.indexer.softmax_scale, scored=scored)
+            tokens = replaced(tokens, index_q=index.q, weights=index.weights)
         out, *losses = _in_blocks(shared, layout, tokens)
         if token_losses is not None:
             (token_losses.value,) = losses

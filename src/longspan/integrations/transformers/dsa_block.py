@@ -54,7 +54,8 @@ class Tokens(NamedTuple):
         """Some of them, as one row."""
         batch = self.queries.shape[0]
         rows = (x if x is None else x.expand(batch, *x.shape[1:]).flatten(0, 1) for x in self)
-        return Tokens._make(x if x is None else x.index_select(0, places)[None] for x in rows)
+        taken: list[Any] = [x if x is None else x.index_select(0, places)[None] for x in rows]
+        return Tokens(*taken)
 
 
 def attend(shared: Shared, plain: Plain | None, *by_token: Any) -> tuple[Tensor, ...]:

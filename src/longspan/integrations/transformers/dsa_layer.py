@@ -17,6 +17,7 @@ from longspan.integrations.transformers.dsa_attention import Kept, Keys, checked
 from longspan.integrations.transformers.dsa_layout import SparseLayout
 from longspan.integrations.transformers.dsa_loss import Losses, TokenLosses
 from longspan.integrations.transformers.inputs import has_lora_variant
+from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import is_intercepted
 
 
@@ -91,7 +92,7 @@ class SparseDecoderLayer(nn.Module):
     def _make_keys(self, hidden: Tensor, embeddings: Any, layout: SparseLayout, with_loss: bool, kwargs: Any) -> Keys:
         angles = self.self_attn.make_angles(embeddings)
         keys = self.self_attn.make_keys(self.attention_input(hidden), angles, layout, with_loss, None, kwargs)
-        return keys._replace(latents=[keys.joined(keys.slot_of_id)], slot_of_id=None)
+        return replaced(keys, latents=[keys.joined(keys.slot_of_id)], slot_of_id=None)
 
     def _forward_in_blocks(self, hidden: Tensor, **kwargs: Any) -> Any:
         return self._each_block(self._stock_forward, hidden, **kwargs)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from longspan.integrations.transformers.context import Share
 from longspan.integrations.transformers.dsa_plain import Plain
+from longspan.integrations.transformers.records import replaced
 from longspan.ops.select.api import causal_ranges
 
 
@@ -35,7 +36,7 @@ class SparseLayout(NamedTuple):
 
     def for_own_tokens(self, share: Share) -> "SparseLayout":
         """The layout for layers that get only this process's tokens."""
-        return self._replace(starts=share.own(self.starts, 0), ends=share.own(self.ends, 0), share=share)
+        return replaced(self, starts=share.own(self.starts, 0), ends=share.own(self.ends, 0), share=share)
 
     def whole_rows(self, keys: Tensor) -> Tensor:
         """The call's keys, `[batch, length, dim]`, from those of the tokens that this process has."""
@@ -45,7 +46,7 @@ class SparseLayout(NamedTuple):
         """The layout of each block's queries."""
         assert self.block_length is not None
         parts = zip(*(x.split(self.block_length, 1) for x in (self.starts, self.ends)), self.plain, strict=True)
-        return [self._replace(starts=a, ends=b, block_length=None, plain=(plain,)) for a, b, plain in parts]
+        return [replaced(self, starts=a, ends=b, block_length=None, plain=(plain,)) for a, b, plain in parts]
 
 
 def layout_from_counts(counts: Tensor, length: int, documents: Tensor | None, full: bool) -> SparseLayout:

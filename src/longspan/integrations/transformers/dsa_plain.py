@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from longspan.core.offsets import upload
 from longspan.integrations.transformers.inputs import can_read
+from longspan.integrations.transformers.records import replaced
 
 
 class Plain(NamedTuple):
@@ -52,5 +53,5 @@ def _in_block(device: torch.device, starts: Tensor, ends: Tensor, short: Tensor)
     keys = torch.arange(int(key_offsets[-1]), device="cpu") + (firsts - key_offsets[:-1]).repeat_interleave(lengths)
     plain = Plain(moved(query_offsets.int()), moved(key_offsets.int()), moved(keys))
     if mixed:
-        return plain._replace(parts=(moved(tokens), moved((~own).nonzero()[:, 0])))
-    return plain if len(tokens) == len(own) else plain._replace(real=moved(tokens))
+        return replaced(plain, parts=(moved(tokens), moved((~own).nonzero()[:, 0])))
+    return plain if len(tokens) == len(own) else replaced(plain, real=moved(tokens))

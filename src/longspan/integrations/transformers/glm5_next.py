@@ -16,6 +16,7 @@ from longspan.integrations.transformers.families import Options, decoder_of
 from longspan.integrations.transformers.glm5_next_attention import Glm5NextTextAttention, Glm5NextTextIndexer, no_rope
 from longspan.integrations.transformers.hyper_layer import HyperDecoderLayer, UnweightedNorm
 from longspan.integrations.transformers.qwen4_carry import Carry, State
+from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import run_first
 from longspan.ops.swiglu.api import swiglu
 
@@ -39,7 +40,7 @@ class Glm5NextTextDecoderLayer(HyperDecoderLayer, stock.Glm5NextTextDecoderLayer
     def keys_for_blocks(self, hidden: Tensor, with_loss: bool, arguments: dict[str, Any]) -> Keys:
         angles = self.self_attn.make_angles(no_rope(hidden))
         keys = self.self_attn.make_keys(hidden, angles, arguments["attention_mask"], with_loss, None, {})
-        return keys._replace(latents=[keys.joined(keys.slot_of_id)], slot_of_id=None)
+        return replaced(keys, latents=[keys.joined(keys.slot_of_id)], slot_of_id=None)
 
     def cut_arguments(self, arguments: dict[str, Any], keys: Keys) -> list[dict[str, Any]]:
         layout, ids = arguments["attention_mask"], arguments.get("prev_topk_indices")

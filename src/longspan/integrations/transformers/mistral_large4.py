@@ -12,6 +12,7 @@ from longspan.integrations.transformers.dsa_heads import Angles, angles_of
 from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
 from longspan.integrations.transformers.dsa_layout import SparseLayout
 from longspan.integrations.transformers.families import Options
+from longspan.integrations.transformers.records import replaced
 
 _NO_GRAPH = ", made without gradients"
 
@@ -31,7 +32,7 @@ class MistralLarge4TextAttention(SparseAttention, stock.MistralLarge4TextAttenti
 
     def scale_queries(self, queries: Queries, positions: Tensor) -> Queries:
         heads = queries.inputs.unflatten(2, (-1, self.qk_head_dim))
-        return queries._replace(inputs=self.softmax_scaling(heads, positions, head_dim_first=False).flatten(2))
+        return replaced(queries, inputs=self.softmax_scaling(heads, positions, head_dim_first=False).flatten(2))
 
     def make_index_queries(self, hidden: Tensor, query_latent: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
         return super().make_index_queries(hidden, self.indexer.q_input_norm(hidden), angles)

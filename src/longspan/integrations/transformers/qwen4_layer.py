@@ -18,6 +18,7 @@ from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
 from longspan.integrations.transformers.dsa_layout import layout_from_counts
 from longspan.integrations.transformers.dsa_loss import Losses
 from longspan.integrations.transformers.qwen4_carry import Carry, State, even_parts
+from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import is_intercepted
 
 PIECE_TOKENS = 4096  # of linear attention. In shorter pieces the host sets the pace
@@ -60,9 +61,13 @@ class RunDecoderLayer(SparseDecoderLayer):
         parts, results = even_parts(hidden.shape[1], layout.block_length), []
 
         def block(streams: Tensor, earlier: State, part: slice, kept: Kept | None) -> tuple[Any, State]:
-            own = layout_from_counts(
-                layout.counts[:, : part.stop + 1].contiguous(), streams.shape[1], None, layout.slot_of_id is None
-            )._replace(chooses=layout.chooses, invariant=layout.invariant)
+            own = replaced(
+                layout_from_counts(
+                    layout.counts[:, : part.stop + 1].contiguous(), streams.shape[1], None, layout.slot_of_id is None
+                ),
+                chooses=layout.chooses,
+                invariant=layout.invariant,
+            )
             changes = {
                 name: kwargs[name][:, part] for name in ("conv_mask", "ple_input_ids") if kwargs.get(name) is not None
             }

@@ -12,6 +12,7 @@ from longspan.integrations.transformers.dsa_layout import layout_from_counts
 from longspan.integrations.transformers.families import Options, decoder_of
 from longspan.integrations.transformers.qwen4_attention import RunAttention
 from longspan.integrations.transformers.qwen4_layer import block_length_for
+from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import replace_classes, run_first
 
 NO_PACKING = "packed documents are not supported in Qwen4, whose linear attention would mix them; pad rows instead"
@@ -54,7 +55,8 @@ def _replace_mask(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
     records_routers = given.get("output_router_logits")
     if records_routers is None:
         records_routers = getattr(config, "output_router_logits", False)
-    layout = layout._replace(
+    layout = replaced(
+        layout,
         chooses=base.indexer_stage == "sparse" and (base.batch_invariant or layout.slots > config.indexer_budget),
         invariant=base.batch_invariant,
         block_length=None if records_routers or cache is not None else block_length_for(batch, length),
