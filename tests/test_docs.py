@@ -73,7 +73,7 @@ def test_generated_tables_are_current(page):
 
 def test_the_readme_has_every_headline_row():
     header, lines = headline.table(report.published()[1])
-    assert len(lines) == len(headline.LINES)
+    assert len(lines) == len(headline.LINES) and "not measured" not in str(lines)
     assert all(" | ".join(line) in (ROOT / "README.md").read_text() for line in [header, *lines])
 
 
