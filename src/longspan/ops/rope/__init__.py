@@ -1,1 +1,0 @@
-"""RoPE in one pass, for the patched models."""
