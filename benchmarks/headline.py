@@ -30,7 +30,7 @@ LINES = [
     Line("Reduced GLM-5.2, {length}", "models", ("glm-128K",), STEP),
     Line("Reduced DeepSeek-V4, {length}", "models", tuple(f"deepseek-v4-{n}K" for n in (4, 6, 8, 10)), STEP),
     Line("Reduced DeepSeek-V4, {length}", "models", ("deepseek-v4-128K",), STEP),
-    Line("Reduced Qwen4, {length}", "models", ("qwen4-8K", "qwen4-16K", "qwen4-20K"), STEP),
+    Line("Reduced Qwen4, {length}", "models", tuple(f"qwen4-{n}K" for n in (8, 16, 20, 22, 24)), STEP),
     Line("Reduced Qwen4, {length}", "models", ("qwen4-128K",), STEP),
     Line("Reduced GPT-OSS, {length}", "models", ("gpt-oss-8K",), STEP),
     Line("8-layer Llama, {length}", "models", ("llama-16K",), STEP),

@@ -348,7 +348,7 @@ def _deepseek_v4(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]
 
 
 def _qwen4(thousands: int) -> tuple[int, Callable[[int], Iterator[Trial]]]:
-    recipe, stock = Recipe(reduced_qwen4, QWEN4_VOCABULARY, fused_loss=True), ("sdpa",) if thousands <= 20 else ()
+    recipe, stock = Recipe(reduced_qwen4, QWEN4_VOCABULARY, fused_loss=True), ("sdpa",) if thousands <= 24 else ()
     return 1024 * thousands, partial(hybrid_trials, recipe=recipe, stock=stock, indexer_loss=thousands == 128)
 
 
@@ -360,7 +360,7 @@ CASES = {
     "glm-16K-bytes": (16_384, partial(varied_trials, recipe=Recipe(reduced_glm))),
     "glm-128K-bytes": (131_072, partial(trials, recipe=Recipe(reduced_glm))),
     **{f"deepseek-v4-{thousands}K": _deepseek_v4(thousands) for thousands in (4, 6, 8, 10, 32, 128)},
-    **{f"qwen4-{thousands}K": _qwen4(thousands) for thousands in (8, 16, 20, 32, 128)},
+    **{f"qwen4-{thousands}K": _qwen4(thousands) for thousands in (8, 16, 20, 22, 24, 32, 128)},
     "llama-generate": (4096, partial(generation_trials, recipe=LLAMA)),
     "glm-generate": (4096, partial(generation_trials, recipe=Recipe(reduced_glm, tolerance=0.1))),
 }

@@ -15,7 +15,7 @@ from longspan.ops.select import configs as select_configs
 from longspan.ops.sparse_attention import configs as sparse_attention_configs
 from longspan.ops.sparse_mla import configs as sparse_mla_configs
 from tests.compile.offline import pretend, resources
-from tests.compile.variants import attend, batch_of, empty
+from tests.compile.variants import attend, batch_of, empty, on_runs
 
 DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}
 # Every target compiles each tile's most demanding variant. One target a vendor also compiles the lighter ones, which
@@ -166,6 +166,7 @@ def hopper(architecture):
         (256, torch.bfloat16, "packed", {"softcap": 30.0, "deterministic": True}),
     ):
         attend("hopper", dtype, dim, layout, **options)
+    on_runs(torch.bfloat16)
     ids = torch.zeros(128, 1, 2048, dtype=torch.int32)
     for queries, dim, dtype, sink in ((128, 576, torch.bfloat16, None), (16, 512, torch.float16, empty(64))):
         q = empty(queries, 64, dim, dtype=dtype)
@@ -178,6 +179,8 @@ def hopper(architecture):
     longspan.paged.sparse_mla(q, empty(8, 64, 656, dtype=torch.uint8), ids, scale=0.1, value_dim=512, **options)
     q, k = empty(300, 32, 128, dtype=torch.bfloat16), empty(2**18, 128, dtype=torch.bfloat16)
     longspan.select_topk(q, k, empty(300, 32), ids[0, 0, :300], ids[0, 0, :300], 2048, backend="hopper")
+    q, cache = empty(16, 64, 128, dtype=torch.float8_e4m3fn), empty(8, 64, 132, dtype=torch.uint8)
+    longspan.paged.select_topk(q, cache, empty(16, 64), *batch_of(16), 2048, backend="hopper")
     yield "every operator"
 
 

@@ -13,7 +13,10 @@ import torch
 import triton
 
 import longspan
+from longspan.core import kernels
+from longspan.ops.attention.api import attention_on_runs
 from longspan.ops.offsets import triton_kernels
+from longspan.ops.rope import triton_kernel as rope_kernel
 from longspan.ops.select import triton_select
 from tests.compile.offline import pretend, stop_after_the_front_end
 
@@ -55,6 +58,13 @@ def attend(backend, dtype, dim, layout, sink=False, queries=256, keys=256, key_h
         out.backward(out.detach())
 
 
+def on_runs(dtype):
+    q, runs = empty(256, 4, 256, dtype=dtype), torch.zeros(256, 16, dtype=torch.int32)
+    with mock.patch.object(kernels, "wants_reference", return_value=False):
+        out, _ = attention_on_runs(q, q[:, :2], q[:, :2], runs, runs[:, 0], length=4, sequences=2, scale=0.1)
+        out.backward(out.detach())
+
+
 def attention():
     for backend, dtypes in DTYPES.items():
         for each in combinations(dtype=dtypes, layout=LAYOUTS, softcap=(None, 30.0), sink=YES_NO):
@@ -63,6 +73,7 @@ def attention():
         dtype, softcap = HALVES[deterministic], 30.0 if key_heads == 1 else None
         attend("hopper", dtype, dim, "packed", key_heads=key_heads, softcap=softcap, deterministic=deterministic)
     attend("hopper", torch.bfloat16, 64, "packed", queries=2048, keys=4096)
+    on_runs(torch.bfloat16)
     attend("triton", torch.float32, 256, "packed")  # in slices
     for each in combinations(layout=LAYOUTS[:-1], softcap=(None, 30.0), sink=YES_NO, keys=(256, 4096)):
         for queries in (1, 64):
@@ -124,6 +135,8 @@ def serving():
     q, cache, offsets = empty(2, 4, 576), empty(4, 16, 1, 48), torch.tensor([0, 1, 2])
     for options in combinations(batch_invariant=YES_NO, backend=["triton"]):
         longspan.paged.attention(q[..., :48], cache, cache, *batch_of(2), cu_seqlens_q=offsets, **options)
+    whole_tiles = empty(1, 256, 1, 48)
+    longspan.paged.attention(q[..., :48], whole_tiles, whole_tiles, *batch_of(2), backend="triton")
     index_keys, latents = empty(4, 16, 132, dtype=torch.uint8), empty(8, 16, 656, dtype=torch.uint8)[::2]
     index_q = empty(2, 4, 128, dtype=torch.float8_e4m3fn)
     slots = longspan.paged.select_topk(index_q, index_keys, empty(2, 4), *batch_of(2), 8, backend="triton")
@@ -131,7 +144,9 @@ def serving():
         longspan.paged.sparse_mla(queries, latents, slots, scale=0.1, value_dim=512, **options)
     for dtype in HALVES:
         longspan.paged.sparse_mla(q.to(dtype), latents, slots, scale=0.1, value_dim=512, backend="hopper")
-    longspan.paged.select_topk(index_q, index_keys.view(1, 64, 132), empty(2, 4), *batch_of(2), 8, backend="hopper")
+    for heads, invariant in ((4, True), (4, False), (16, False)):
+        operands = empty(2, heads, 128, dtype=index_q.dtype), index_keys.view(1, 64, 132), empty(2, heads)
+        longspan.paged.select_topk(*operands, *batch_of(2), 8, batch_invariant=invariant, backend="hopper")
     longspan.paged.write_index_keys(index_keys, q[:, 0, :128], slots[:, 0, 0], backend="triton")
     longspan.sparse_attention(q[..., :48], cache[0], cache[0], slots, block_size=4, ends=offsets[1:], **options)
 
@@ -162,6 +177,12 @@ def elementwise():
             longspan.quantize_fp8(empty(4, 128, dtype=dtype), rotate=rotate, backend="triton")
 
 
+def rope():
+    for backwards in YES_NO:
+        x = empty(1, 8, 64, 64, dtype=torch.bfloat16)
+        rope_kernel.rotate(x, x, x[:, :, :1, :32], x[:, :, :1, :32], backwards)
+
+
 def offsets():
     """Offsets on the CPU reach no kernel, so these are launched directly."""
     bounds, spans = torch.zeros(3, dtype=torch.int32), torch.zeros(2, 2, dtype=torch.int32)
@@ -190,7 +211,7 @@ def branches(function):
 if __name__ == "__main__":
     pretend("sm_90")
     traced = stop_after_the_front_end()
-    for calls in (attention, sparse_mla, sparse_attention, select, serving, indexer_loss, elementwise, offsets):
+    for calls in (attention, sparse_mla, sparse_attention, select, serving, indexer_loss, elementwise, rope, offsets):
         calls()
     for function in jit_functions():
         for node in branches(function):

@@ -40,6 +40,22 @@ def test_pages_that_hold_whole_tiles(site, form, size, arrange):
     check_select(site, [3000, 0, 5, 64, 1100], [1, 0, 2, 4, 3], form, 100, size, arrange, heads=32)
 
 
+@on("hopper")
+@pytest.mark.parametrize(("form", "heads"), [("bytes", 64), ("bytes", 32), ("copies", 5), ("codes and scales", 128)])
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [([3000, 0, 5, 64, 20_001], {}), ([140_001, 101, 9], {"workspace_bytes": 2**21}), ([150, 300] * 128, {})],
+    ids=["ragged", "in turns", "many"],
+)
+def test_one_query_each_in_pages_that_hold_whole_tiles(site, form, heads, lengths, options):
+    check_select(site, lengths, None, form, 100, 64, heads=heads, **options)
+
+
+@on("hopper")
+def test_more_sequences_than_queries_of_which_some_share_keys(site):
+    check_select(site, [3000, 9, 700, 64, 1100, 1, 2], [3, 0, 0, 0, 2, 0, 0], "bytes", 100, 128, outside=1, heads=32)
+
+
 @every_backend
 def test_long_sequences_are_planned_and_narrowed(site):
     check_select(site, [sized(site, 17_000, 40_000), 900], [2, sized(site, 6, 2)], "bytes", topk=100, size=64)

@@ -16,7 +16,10 @@ import triton
 import triton.language as tl
 
 import longspan
+from longspan.ops.attention.api import attention_on_runs
+from longspan.ops.rope.api import rope_into
 from longspan.ops.select import triton_select
+from tests.attention.runs import causal_runs
 from tests.paged.cases import with_gaps
 from tests.support.kernels import entry_kernels, launches
 from tests.support.operators import EXAMPLES, INDICES, PAGE, PLAN, Call, Example
@@ -52,13 +55,14 @@ GROUPS = {
     "hopper_attention": Group("hopper", ("attention", "decoding"), HOPPER_ATTENTION),
     "hopper_select_topk": Group("hopper", SELECT, ("ops.select.hopper",)),
     "hopper_sparse_mla": Group("hopper", ("sparse_mla",), ("ops.sparse_mla.hopper", "device.hopper_sums")),
+    "hopper_runs": Group("hopper", ("runs",), ("ops.attention.triton_runs", "ops.attention.hopper")),
     "sparse_indexer_loss": Group("triton", ("sparse_indexer_loss",), ("ops.indexer_loss.triton_sparse",)),
     "pooled_indexer_loss": Group("triton", ("sparse_pools", "dense_pools"), ("ops.indexer_loss.triton_target",)),
     "attention": Group("triton", ("attention",), ATTENTION),
     "decoding": Group("triton", ("decoding",), ("ops.attention.triton_decode", "ops.attention.triton_shares")),
     "range_attention": Group("triton", ("range_attention",), ATTENTION),
     "hopper_range_attention": Group("hopper", ("range_attention",), HOPPER_ATTENTION),
-    "elementwise": Group("triton", ("swiglu", "quantize_fp8"), ("ops.swiglu", "ops.quantize")),
+    "elementwise": Group("triton", ("swiglu", "quantize_fp8", "rope"), ("ops.swiglu", "ops.quantize", "ops.rope")),
     "paged_attention": Group(
         "triton",
         ("paged_attention", "long_pages"),
@@ -67,7 +71,9 @@ GROUPS = {
     "paged_select_topk": Group("triton", PAGED_SELECT, ("ops.select.triton_slots", "ops.pages.triton_resolve")),
     "paged_long_rows": Group("triton", ("paged_long_rows",), SELECTING),
     "hopper_paged_select_topk": Group(
-        "hopper", ("paged_select_topk_fp8", "tiles_in_pages"), ("ops.select.hopper_choose", "ops.select.hopper_teams")
+        "hopper",
+        ("paged_select_topk_fp8", "tiles_in_pages", "lone_queries"),
+        ("ops.select.hopper_choose", "ops.select.hopper_teams"),
     ),
     "paged_sparse_mla": Group(
         "triton", ("paged_sparse_mla", "paged_sparse_mla_fp8", "gapped_latents"), ("ops.sparse_mla.triton_forward",)
@@ -128,6 +134,32 @@ def _tiles_in_pages(new):
     return BY_NAME["paged_select_topk_fp8"].inputs(new) | {"index_pages": new.index_pages(new.pages, 64)}
 
 
+def _lone_queries(new):
+    inputs = _tiles_in_pages(new)
+    few = len(inputs["key_lengths"])
+    return inputs | {
+        "q": inputs["q"][:few],
+        "weights": inputs["weights"][:few],
+        "cu_seqlens_q": new.site.ints(range(few + 1)),
+    }
+
+
+def _runs(new):
+    inputs = {name: new.randn(2 * new.tokens, 2, 256) for name in "qkv"}
+    return inputs | dict(zip(("indices", "ends"), causal_runs(new.site, 2, new.tokens, new.tokens, 3, 9), strict=True))
+
+
+def _on_runs(backend, q, k, v, indices, ends, deterministic=False):
+    return attention_on_runs(q, k, v, indices, ends, length=3, sequences=2, scale=0.1)
+
+
+def _rope(backend, x):
+    x, out = x[None, ..., : x.shape[2] // 2 * 2], x.new_empty(2, *x.shape[:2], x.shape[2] // 2 * 2)
+    for backwards in (False, True):
+        rope_into(out[int(backwards)][None], x, *x[:, :, :1].chunk(2, -1), backwards)
+    return (out,)
+
+
 def _gapped_latents(new):
     """Pages without gaps are read as flat keys."""
     inputs = BY_NAME["paged_sparse_mla"].inputs(new)
@@ -137,6 +169,9 @@ def _gapped_latents(new):
 BY_NAME |= {
     "long_pages": BY_NAME["paged_attention"]._replace(name="long_pages", inputs=_long_pages),
     "tiles_in_pages": BY_NAME["paged_select_topk_fp8"]._replace(name="tiles_in_pages", inputs=_tiles_in_pages),
+    "lone_queries": BY_NAME["paged_select_topk_fp8"]._replace(name="lone_queries", inputs=_lone_queries),
+    "runs": Example("runs", _runs, _on_runs, ("q", "k", "v")),
+    "rope": Example("rope", lambda new: {"x": new.rows(new.heads, new.dim)}, _rope),
     "gapped_latents": BY_NAME["paged_sparse_mla"]._replace(name="gapped_latents", inputs=_gapped_latents),
     "paged_long_rows": Example(
         "paged_long_rows", _paged_long_rows, partial(_select_2048, operator=longspan.paged.select_topk)

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import longspan
+from longspan.ops.attention.api import attention_on_runs
 from tests.attention import cases as attention
-from tests.paged.cases import latent_bytes, random_latents
+from tests.attention.runs import causal_runs
+from tests.paged.cases import FP8, index_bytes, latent_bytes, random_latents
 from tests.select import cases as select
 from tests.sparse_mla import cases as sparse_mla
 from tests.support.compare import assert_accurate, assert_identical, results_and_gradients
@@ -41,6 +43,22 @@ def planned_attention():
     ranges = torch.randint(2962, (2, 25, 2), device="cuda").sort().values
     run = partial(longspan.range_attention, plan=longspan.plan_ranges(*ranges, 3000, 2961), backend="hopper")
     return partial(results_and_gradients, partial(run, return_lse=True), inputs, attention.upstream_for(HOPPER, inputs))
+
+
+def attention_under_a_mask():
+    inputs = attention.operands(HOPPER, 1402, 1802, 12, 2, 256, dtype=torch.bfloat16)
+    inputs.pop("sink", None)
+    runs, ends = causal_runs(HOPPER, 2, 701, 901, 3, 40)
+    run = partial(attention_on_runs, runs=runs, ends=ends, length=3, sequences=2, scale=0.06)
+    return partial(results_and_gradients, run, inputs, attention.upstream_for(HOPPER, inputs))
+
+
+def lone_selection():
+    cache = index_bytes(HOPPER.randn(99, 64, 128).to(FP8), HOPPER.randn(99, 64))
+    table, lengths = torch.randint(-1, 99, (37, 300), device="cuda"), torch.randint(19_200, (37,), device="cuda")
+    operands = HOPPER.randn(37, 32, 128).to(FP8), cache, HOPPER.randn(37, 32), table, lengths
+    run = partial(longspan.paged.select_topk, *operands, 500, return_scores=True, backend="hopper")
+    return lambda: {f"result {i}": x for i, x in enumerate(run())}
 
 
 def sparse_attention(dim, value_dim=512, **options):
@@ -76,6 +94,7 @@ CALLS = {
     "attention-192": ("attention", partial(packed_attention, 192, torch.bfloat16, 128, causal=True)),
     "attention-256": ("attention", partial(packed_attention, 256, torch.bfloat16, causal=True)),
     "attention-deterministic": ("attention", partial(packed_attention, 128, torch.bfloat16, deterministic=True)),
+    "attention-runs": ("attention", attention_under_a_mask),
     "range_attention": ("attention", planned_attention),
     "sparse_mla-576": ("sparse_mla", partial(sparse_attention, 576)),
     "sparse_mla-512": ("sparse_mla", partial(sparse_attention, 512)),
@@ -84,6 +103,7 @@ CALLS = {
     "sparse_mla-deterministic": ("sparse_mla", partial(sparse_attention, 576, deterministic=True)),
     "select-prefill": ("select", partial(selection, 701, 40_001, 2048)),
     "select-decoding": ("select", partial(selection, 67, 140_001, 1999)),
+    "select-lone": ("select.hopper_teams", lone_selection),
 }
 
 

@@ -113,6 +113,15 @@ def hide_outside(scores: gl.tensor, low: gl.tensor, high: gl.tensor) -> gl.tenso
 
 
 @gluon.jit
+def hide_unmarked(scores: gl.tensor, words: gl.tensor) -> gl.tensor:
+    """A product of 64 columns with -inf where a row's int64 word lacks the column's bit. See `hide_outside`."""
+    column = gl.arange(0, 64, gl.SliceLayout(0, scores.type.layout))[None, :]
+    own, constant = column & 6, column & ~6
+    low, high = pinned_int(words.to(gl.int32)[:, None] >> own), pinned_int((words >> 32).to(gl.int32)[:, None] >> own)
+    return gl.where(gl.where(constant < 32, low, high) & (1 << (constant & 31)) != 0, scores, -INFINITY)
+
+
+@gluon.jit
 def pinned_int(values: gl.tensor) -> gl.tensor:
     """The same int32 values, in a form that the compiler cannot merge with the arithmetic that follows."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.int32, is_pure=True, pack=1)

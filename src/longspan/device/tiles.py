@@ -67,9 +67,17 @@ def look_up_rows(rows: PagedRows, ids: tl.tensor, wanted: tl.tensor) -> tuple[tl
 def load_tile(
     rows: Rows, first: tl.tensor, end: tl.tensor,
     ROWS: tl.constexpr, FEATURES: tl.constexpr, WIDTH: tl.constexpr, CHECK_ROWS: tl.constexpr = True,
+    ONE_PAGE: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """[ROWS, WIDTH] from row `first`. Rows from `end` and features from FEATURES read as 0."""
-    if is_paged(rows):
+    """[ROWS, WIDTH] from row `first`. Rows from `end` and features from FEATURES read as 0.
+
+    ONE_PAGE says that the rows are paged, and that one page holds the tile.
+    """
+    if ONE_PAGE:
+        start, found = look_up_rows(rows, first, first < end)
+        in_page = Rows(start, rows.row_stride, rows.feature_stride)
+        tile = load_tile(in_page, 0, tl.where(found, end - first, 0), ROWS, FEATURES, WIDTH)
+    elif is_paged(rows):
         ids = first + tl.arange(0, ROWS)
         starts, found = look_up_rows(rows, ids, ids < end)
         tile = load_features(starts[:, None], rows.feature_stride, found, 0, FEATURES, WIDTH, FEATURES < WIDTH)

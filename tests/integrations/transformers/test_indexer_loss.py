@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import longspan
-from longspan.integrations.transformers import dsa, dsa_attention, dsa_block, dsa_heads
+from longspan.integrations.transformers import dsa, dsa_attention
 from longspan.integrations.transformers.families import decoder_of
 from tests.integrations.transformers.models import (
     assert_same,
@@ -185,9 +185,7 @@ def test_after_a_graph_break_the_next_batch_compiles_nothing(monkeypatch):
     batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(ids.shape[1])[None] % 10, "use_cache": False}
     with torch._dynamo.config.patch(error_on_recompile=True):
         losses = [compiled(**batch).loss for _ in range(2)]
-    # Two shortcuts of eager calls round differently: plain short documents, and RoPE in place.
-    monkeypatch.setattr(dsa, "_plain_length", lambda *_: 0)
-    monkeypatch.setattr(dsa_block, "map_heads", lambda *args, invariant: dsa_heads.map_heads(*args, invariant=True))
+    monkeypatch.setattr(dsa, "_plain_length", lambda *_: 0)  # a shortcut of eager calls, which rounds differently
     assert losses == [model(**batch).loss] * 2
 
 

@@ -66,6 +66,41 @@ def test_logits_and_gradients(family, side, blocks, device, monkeypatch):
     assert set(calls) == {4 if blocks else TOKENS}
 
 
+@pytest.mark.parametrize(("side", "blocks"), [(None, False), ("left", True), ("inside", False)])
+def test_dense_tiles_under_a_mask_give_the_same(side, blocks, monkeypatch):
+    (stock, patched), ids, mask = pair(DENSE, **DEEP), random_ids("cpu"), side and padding_mask(side, "cpu")
+    real = slice(None) if mask is None else mask.bool()
+    if blocks:
+        in_blocks(patched, monkeypatch)
+    monkeypatch.setattr(qwen4_runs, "has_kernels_for_runs", lambda q: True)
+    monkeypatch.setattr(qwen4_runs, "DENSE_QUERIES", 1)
+    monkeypatch.delattr(qwen4_runs, "sparse_attention")
+    assert_same(
+        *(
+            with_gradients(model, model(ids, attention_mask=mask, use_cache=False).logits[real])
+            for model in (patched, stock)
+        )
+    )
+
+
+@pytest.mark.gpu
+def test_dense_tiles_and_the_gather_agree_at_the_real_head_size(monkeypatch):
+    model = longspan.patch(stock_model(DENSE, "cuda", head_dim=256, indexer_head_dim=128, indexer_budget=96).bfloat16())
+    layer, calls, results = decoder_of(model).layers[-1].self_attn, [], []
+    ids, mask = torch.randint(20, (2, 700), device="cuda"), torch.ones(2, 700, dtype=torch.long, device="cuda")
+    mask[1, :37] = 0
+    with layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True), torch.no_grad():
+        model(ids, attention_mask=mask, use_cache=False)
+    (((hidden, *args), kwargs),) = calls
+    for unused, least in (("sparse_attention", 1), ("attention_on_runs", 10**9)):
+        with monkeypatch.context() as patch:
+            patch.delattr(qwen4_runs, unused)
+            patch.setattr(qwen4_runs, "DENSE_QUERIES", least)
+            out = layer(hidden.requires_grad_(), *args, **kwargs)[0]
+            results.append([x.float() for x in (out, *torch.autograd.grad(out, hidden, hidden.detach()))])
+    assert all((dense - gathered).norm() < 0.01 * gathered.norm() for dense, gathered in zip(*results, strict=True))
+
+
 def test_a_layer_whose_mlp_has_a_hook_takes_all_its_tokens_at_once(monkeypatch):
     (stock, patched), ids, lengths = pair(DENSE), random_ids("cpu"), set()
     in_blocks(patched, monkeypatch)

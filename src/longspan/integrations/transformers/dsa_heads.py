@@ -3,11 +3,14 @@
 A long input's heads are its largest tensors. So each result is written where it belongs, forward and backward.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+from longspan.ops.rope.api import pairs_of, rope_into
 
 Angles = tuple[Tensor, Tensor]  # RoPE's cosines and sines, one for each pair: `[1 or batch, length, 1, pairs]`
 
@@ -20,7 +23,7 @@ def angles_of(position_embeddings: tuple[Tensor, Tensor]) -> Angles:
 
 def rotate(x: Tensor, angles: Angles, interleaved: bool = True) -> Tensor:
     """RoPE, rounded as in transformers. Pairs are neighbours or half the features apart; the result's are apart."""
-    (first, second), (cos, sin) = _pairs(x, interleaved), angles
+    (first, second), (cos, sin) = pairs_of(x, interleaved), angles
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
@@ -32,23 +35,21 @@ def map_heads(x: Tensor, matrices: Tensor | None, angles: Angles | None = None, 
 
     Some calls cannot write in place, and the two ways round RoPE differently. So an `invariant` call never does.
     """
-    learns_angles = angles is not None and angles[0].requires_grad and torch.is_grad_enabled()
+    cos, sin = angles or (None, None)
+    learns_angles = cos is not None and cos.requires_grad and torch.is_grad_enabled()
     by_row = matrices is not None and matrices.shape[0] > 1
-    if invariant or torch.compiler.is_compiling() or learns_angles or by_row:
-        front, back = _ends(x, angles)
+    if invariant or learns_angles or by_row:
+        front, back = _ends(x, cos)
         front = front if matrices is None else torch.einsum("bthd,bhdr->bthr", front, matrices)
         return front if angles is None else torch.cat([front, rotate(back, angles).to(x.dtype)], -1)
-    own = None if matrices is None else matrices[0]
-    return _MapHeads.apply(x, own, *angles or ()) if torch.is_grad_enabled() else _mapped(x, own, angles, False)
+    eager = _MapHeads.apply if torch.is_grad_enabled() else _mapped
+    run = _in_graphs if torch.compiler.is_compiling() else eager
+    return run(x, None if matrices is None else matrices[0], cos, sin, False)
 
 
-def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
-    return x.unflatten(-1, (x.shape[-1] // 2, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
-
-
-def _ends(x: Tensor, angles: Angles | None) -> tuple[Tensor, ...]:
+def _ends(x: Tensor, cos: Tensor | None) -> tuple[Tensor, ...]:
     """The leading features, and RoPE's."""
-    width = 0 if angles is None else 2 * angles[0].shape[-1]
+    width = 0 if cos is None else 2 * cos.shape[-1]
     return x.split_with_sizes([x.shape[-1] - width, width], -1)
 
 
@@ -56,36 +57,51 @@ def _by_head(x: Tensor) -> Tensor:
     return x.flatten(0, 1).transpose(0, 1)
 
 
-def _mapped(x: Tensor, matrices: Tensor | None, angles: Angles | None, backwards: bool) -> Tensor:
+def _blank(x: Tensor, matrices: Tensor | None, cos: Tensor | None, sin: Tensor | None, backwards: bool) -> Tensor:
+    return x.new_empty(*x.shape[:3], x.shape[3] + (0 if matrices is None else matrices.shape[2] - matrices.shape[1]))
+
+
+def _mapped(x: Tensor, matrices: Tensor | None, cos: Tensor | None, sin: Tensor | None, backwards: bool) -> Tensor:
     """`backwards` rotates the other way, and interleaves the pairs again."""
-    front, back = _ends(x, angles)
-    out = x.new_empty(*x.shape[:3], x.shape[3] if matrices is None else matrices.shape[2] + back.shape[3])
-    out_front, out_back = _ends(out, angles)
+    out = _blank(x, matrices, cos, sin, backwards)
+    (front, back), (out_front, out_back) = _ends(x, cos), _ends(out, cos)
     if matrices is None:
         out_front.copy_(front)
     else:
         torch.bmm(_by_head(front), matrices, out=_by_head(out_front))
-    if angles is not None:
-        (first, second), (out_first, out_second) = _pairs(back, not backwards), _pairs(out_back, backwards)
-        (cos, sin), sign = angles, -1 if backwards else 1
-        torch.mul(first, cos, out=out_first).addcmul_(second, sin, value=-sign)
-        torch.mul(second, cos, out=out_second).addcmul_(first, sin, value=sign)
+    if cos is not None and sin is not None:
+        rope_into(out_back, back, cos, sin, backwards)
     return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, matrices, cos, sin, _ = inputs
+    ctx.save_for_backward(x if matrices is not None and matrices.requires_grad else None, matrices, cos, sin)
+
+
+def _gradients(ctx: Any, grad: Tensor, mapped: Callable[..., Tensor]) -> tuple[Tensor | None, ...]:
+    x, matrices, cos, sin = ctx.saved_tensors
+    grad_x, grad_matrices = None, None
+    if ctx.needs_input_grad[0]:
+        grad_x = mapped(grad, None if matrices is None else matrices.mT, cos, sin, True)
+    if x is not None:
+        grad_matrices = _by_head(_ends(x, cos)[0]).mT @ _by_head(_ends(grad, cos)[0])
+    return grad_x, grad_matrices, None, None, None
 
 
 class _MapHeads(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrices: Tensor | None, *angles: Any) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, matrices, *angles)
-        return _mapped(x, matrices, angles or None, False)
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs, out := _mapped(*inputs))
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, matrices, *angles = saved = ctx.saved_tensors
-        pair, grad_x, grad_matrices = saved[2:] or None, None, None
-        if ctx.needs_input_grad[0]:
-            grad_x = _mapped(grad, None if matrices is None else matrices.mT, pair, True)
-        if x is not None:
-            grad_matrices = _by_head(_ends(x, pair)[0]).mT @ _by_head(_ends(grad, pair)[0])
-        return grad_x, grad_matrices, *[None] * len(angles)
+        return _gradients(ctx, grad, _mapped)
+
+
+# A compiler would turn the writes into copies, so it gets an op that it cannot look into.
+_in_graphs = torch.library.custom_op("longspan::map_heads", _mapped, mutates_args=())
+_in_graphs.register_fake(_blank)
+_in_graphs.register_autograd(lambda ctx, grad: _gradients(ctx, grad, _in_graphs), setup_context=_save)

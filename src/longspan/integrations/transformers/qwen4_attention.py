@@ -16,7 +16,6 @@ from longspan.integrations.transformers.qwen4_carry import Carry
 from longspan.integrations.transformers.qwen4_runs import Pools
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.select.api import select_topk
-from longspan.ops.sparse_attention.api import sparse_attention
 
 Embeddings = tuple[Tensor, Tensor]  # RoPE's cosines and sines, `[1 or batch, length, dim]`
 
@@ -112,10 +111,7 @@ class RunAttention(nn.Module):
         if runs is None:
             out, lse = qwen4_runs.attend_to_all(q, k, v, layout, self.scaling)
         else:
-            out, lse = sparse_attention(
-                q, k, v, runs.flatten(0, 1)[:, None], block_size=pools.size, ends=layout.ends.flatten(),
-                scale=self.scaling, return_lse=True, batch_invariant=layout.invariant,
-            )  # fmt: skip
+            out, lse = qwen4_runs.attend_to_runs(q, k, v, runs, pools.size, layout, self.scaling)
         if token_losses is not None:
             scored: dict[str, Any] = {"starts": pools.starts.flatten(), "ends": pools.ends.flatten()}
             token_losses.value = indexer_loss(

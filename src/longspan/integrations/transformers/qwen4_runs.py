@@ -5,15 +5,20 @@ chooses, and its own unfinished one. Ids are those of `dsa_layout.py`.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from longspan.integrations.transformers.dsa_layout import SparseLayout
-from longspan.ops.attention.api import attention
+from longspan.ops.attention.api import attention, attention_on_runs, has_kernels_for_runs
 from longspan.ops.sparse_attention.api import sparse_attention
+
+# Dense tiles under a mask beat the gather while a query has no more keys before it than this many times those that it
+# chooses. That also bounds the mask, at 2 bytes for each chosen key.
+DENSE_SURPLUS = 8
+DENSE_QUERIES = 1024  # fewer do not fill a GPU with such tiles
 
 
 class Pools(NamedTuple):
@@ -84,6 +89,23 @@ def attend_to_copies(
     ids = torch.arange(slots.numel(), device=q.device).view(slots.shape).where(slots >= 0, -1)
     out = sparse_attention(q.flatten(0, 1), k, v, ids.flatten(0, 1)[:, None], scale=scale, batch_invariant=True)
     return out.unflatten(0, q.shape[:2])
+
+
+def attend_to_runs(
+    q: Tensor, k: Tensor, v: Tensor, runs: Tensor, size: int, layout: SparseLayout, scale: float
+) -> tuple[Tensor, ...]:
+    """The output and `lse`. `q` is `[batch * length, heads, dim]`, and `k` and `v` are by id."""
+    (batch, length, count), runs, ends = runs.shape, runs.flatten(0, 1), layout.ends.flatten()
+    if (
+        not layout.invariant
+        and has_kernels_for_runs(q)
+        and size <= 32
+        and batch * length >= DENSE_QUERIES
+        and layout.slots - length // 2 <= DENSE_SURPLUS * count * size
+    ):
+        return attention_on_runs(q, k, v, runs, ends, length=size, sequences=batch, scale=scale)
+    options: dict[str, Any] = {"block_size": size, "ends": ends, "scale": scale, "batch_invariant": layout.invariant}
+    return tuple(sparse_attention(q, k, v, runs[:, None], return_lse=True, **options))
 
 
 def attend_to_all(q: Tensor, k: Tensor, v: Tensor, layout: SparseLayout, scale: float) -> tuple[Tensor, ...]:

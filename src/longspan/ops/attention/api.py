@@ -11,7 +11,7 @@ from longspan.core.replay import replayed
 from longspan.ops.attention import library
 from longspan.ops.attention.checks import check_queries, check_values, checked_logits, checked_reach, checked_switches
 from longspan.ops.attention.plan import RangePlan, plan_ranges
-from longspan.ops.attention.problem import NO_PLAN, Problem
+from longspan.ops.attention.problem import NO_PLAN, NO_RUNS, Problem
 from longspan.ops.offsets.api import ordered_pair
 
 __all__ = ["RangePlan", "attention", "plan_ranges", "range_attention"]
@@ -69,7 +69,7 @@ def attention(
     batch_invariant = check_flag("batch_invariant", batch_invariant)
     query_offsets, key_bounds = _sequences(q, k, cu_seqlens_q, cu_seqlens_k, key_spans, backend)
     problem = Problem(
-        q, k, v, sink, query_offsets, key_bounds, None, *NO_PLAN,
+        q, k, v, sink, query_offsets, key_bounds, None, *NO_PLAN, *NO_RUNS,
         scale, softcap, left, right, query_chunk_size, deterministic, batch_invariant, backend,
     )  # fmt: skip
     out, lse = library.attention(problem)
@@ -114,12 +114,36 @@ def range_attention(
     _check_plan(plan, q, k)
     sink, scale, softcap = checked_logits(q, sink, scale, softcap)
     return_lse, query_chunk_size, deterministic = checked_switches(return_lse, query_chunk_size, deterministic, backend)
+    (tasks, entries), (key_tasks, key_entries) = plan.by_query, plan.by_key
     problem = Problem(
-        q, k, v, sink, None, None, None, *plan.by_query, *plan.by_key,
+        q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, *NO_RUNS,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, False, backend,
     )  # fmt: skip
     out, lse = library.attention(problem)
     return (out, lse) if return_lse else out
+
+
+def attention_on_runs(
+    q: Tensor, k: Tensor, v: Tensor, runs: Tensor, ends: Tensor, *, length: int, sequences: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """`sparse_attention`'s output and `lse` from dense tiles under a mask, which is faster while the keys are few.
+
+    It is for longspan's own layers, and checks nothing. `runs` is `[Tq, K]`, and `length` is at most 32. There are
+    `sequences` causal sequences of one size, and a query names only keys that it may see. A key that is named twice
+    counts once, and all operands are assumed finite.
+    """
+    steps = torch.arange(sequences + 1, dtype=torch.int32, device=q.device)
+    query_offsets, key_offsets = (steps * (x.shape[0] // sequences) for x in (q, k))
+    problem = Problem(
+        q, k, v, None, query_offsets, key_offsets, None, *NO_PLAN, runs, ends, length,
+        scale, 0.0, MAX_TOKENS, 0, 512, False, False, None,
+    )  # fmt: skip
+    return library.attention(problem)
+
+
+def has_kernels_for_runs(q: Tensor) -> bool:
+    """Whether `attention_on_runs` is fast on these queries, with values as wide."""
+    return not torch.compiler.is_compiling() and library.takes_runs(q)
 
 
 def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:

@@ -41,6 +41,7 @@ from longspan.ops.attention.hopper_order import await_turns, pass_turns
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_backward import Outputs, Statistics
 from longspan.ops.attention.triton_bounds import score_bounds, sequence_lift
+from longspan.ops.attention.triton_runs import Mask, mask_by_key
 from longspan.ops.attention.triton_tasks import (
     COUNTS,
     Counts,
@@ -88,7 +89,7 @@ def _load_queries(
 
 @gluon.jit(do_not_specialize=[*COUNTS, "team_heads", "abreast", "all_keys"])
 def _backward_kernel(
-    gradients: Gradients, statistics: Statistics, slots: gl.tensor, plan: Plan,
+    gradients: Gradients, statistics: Statistics, slots: gl.tensor, plan: Plan, mask: Mask,
     turnstiles: gl.tensor, team_heads: gl.tensor, abreast: gl.tensor, all_keys: gl.tensor,
     grad_descriptor: gl.tensor, grad_out: Strided,
     q_descriptor: gl.tensor, k_descriptor: gl.tensor, v_descriptor: gl.tensor,
@@ -160,7 +161,7 @@ def _backward_kernel(
         grad_k, grad_v = gradients.grad_k + row * DIM, gradients.grad_v + row * VALUE_DIM
     targets = Targets(gradients.query_sums, query_tokens, grad_k, grad_v, key_heads)
     lift = None if statistics.bounds is None else sequence_lift(statistics.bounds, counts, keys.sequence, key_head)
-    work = Work(first_head, first_head + team_heads, walk, plan, task, scoring, lift)
+    work = Work(first_head, first_head + team_heads, walk, plan, mask, task, scoring, lift)
     rings = Rings(owned, query_ring, exchange, handover, added)  # type: ignore[arg-type]
     q, upstream = Source(q_descriptor, operands.q), Source(grad_descriptor, grad_out)
 
@@ -269,10 +270,10 @@ def backward(
     grad_k, grad_v = (
         lse.new_zeros(key_heads, copies, *sums_shape(x)[1:]) if shares > 1 else new_gradient(x) for x in (k, v)
     )
-    slots, plan = key_work(problem, config.keys)
+    (slots, plan), mask = key_work(problem, config.keys), None if problem.runs is None else mask_by_key(problem)
     launch(
         _backward_kernel, slots * shares * key_heads, q.device,
-        Gradients(sums, grad_k, grad_v), Statistics(statistics, bounds), slots, plan,
+        Gradients(sums, grad_k, grad_v), Statistics(statistics, bounds), slots, plan, mask,
         turnstiles, heads // key_heads // shares, abreast, k.shape[:-2].numel(),
         describe(grad_out, TILE.value, value_width, PART), strided(grad_out),
         describe(q, TILE.value, width, PART), describe(k, config.keys, width, PART),

@@ -23,6 +23,7 @@ from longspan.device.hopper import (
     FLAT,
     fast_tanh,
     hide_outside,
+    hide_unmarked,
     opaque_zero,
     pinned,
     product_layout,
@@ -38,6 +39,7 @@ from longspan.device.storage import Span
 from longspan.device.visits import Band, Plan, TileRange, in_tiles, is_edge, tile_columns, visible_lanes
 from longspan.ops.attention import hopper_configs
 from longspan.ops.attention.problem import Problem
+from longspan.ops.attention.triton_runs import Mask, mask_by_query, words_of
 from longspan.ops.attention.triton_tasks import (
     COUNTS,
     Counts,
@@ -187,8 +189,14 @@ def _load_tasks(
 
 
 @gluon.jit
+def _words_for(mask: Mask, note: Note, tile: gl.tensor, SIDE: gl.constexpr) -> gl.tensor:
+    lanes = gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(64)))
+    return words_of(mask, tile, note.token + SIDE * ROWS, lanes, note.remaining - SIDE * ROWS)
+
+
+@gluon.jit
 def _weigh(
-    scores: gl.tensor, running_max: gl.tensor, running_sum: gl.tensor, tile: gl.tensor,
+    scores: gl.tensor, running_max: gl.tensor, running_sum: gl.tensor, tile: gl.tensor, words: gl.tensor,
     note: Note, plan: Plan, scoring: Scoring, dtype: gl.constexpr, SIDE: gl.constexpr, SLACK: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Cap and mask a tile's scores, then take one step of the online softmax. Returns what `advance_softmax` does."""
@@ -197,7 +205,9 @@ def _weigh(
     if scoring.softcap is not None:
         scores = fast_tanh(scores * (scoring.scale / scoring.softcap), dtype)
         to_base2 = scoring.softcap * LOG2_E
-    if is_edge(tile, note.tiles):
+    if words is not None:
+        scores = hide_unmarked(scores, words)
+    elif is_edge(tile, note.tiles):
         rows = note.first + SIDE * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))
         start, stop = tile_columns(tile, plan, note.keys, KEYS)
         low, high = visible_lanes(note.band, rows, start, stop)
@@ -211,7 +221,7 @@ def _weigh(
 
 @gluon.jit
 def _attend_tasks(
-    results: Results, plan: Plan, scoring: Scoring, heads: gl.tensor, rings: Rings,
+    results: Results, plan: Plan, mask: Mask, scoring: Scoring, heads: gl.tensor, rings: Rings,
     VALUE_DIM: gl.constexpr, SLACK: gl.constexpr, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     """A consumer. It takes the SIDE-th 64 queries of every task that the loader sends."""
@@ -240,16 +250,18 @@ def _attend_tasks(
         else:
             # The first step has only keys.
             query_tiles = rings.q.buffers.tiles[SIDE]
+            first_words = None if mask is None else _words_for(mask, note, tiles.begin, SIDE)
             stage = acquire_filled(rings.k, step)
             matching = start_matching(tile_at(query_tiles, query_stage), tile_at(rings.k.buffers, stage))
             scores = warpgroup_mma_wait(0, [matching])
             release(rings.k, stage)
             exact, rescale, running_max, running_sum = _weigh(
-                scores, running_max, running_sum, tiles.begin, note, plan, scoring, dtype, SIDE, SLACK
+                scores, running_max, running_sum, tiles.begin, first_words, note, plan, scoring, dtype, SIDE, SLACK
             )
             weights = gl.convert_layout(exact.to(dtype), as_operand)
 
             for tile in range(tiles.begin + 1, tiles.end):
+                words = None if mask is None else _words_for(mask, note, tile, SIDE)
                 stage = acquire_filled(rings.k, step + 1)
                 query_tile = tile_at(query_tiles, query_stage + opaque_zero(tile) if WIDE else query_stage)
                 if THREE:
@@ -268,7 +280,7 @@ def _attend_tasks(
                 if WIDE:
                     release(rings.k, stage)
                 exact, rescale, running_max, running_sum = _weigh(
-                    scores, running_max, running_sum, tile, note, plan, scoring, dtype, SIDE, SLACK
+                    scores, running_max, running_sum, tile, words, note, plan, scoring, dtype, SIDE, SLACK
                 )
                 output = warpgroup_mma_wait(0, [mixing])
                 weights = gl.convert_layout(exact.to(dtype), as_operand)
@@ -300,7 +312,7 @@ def _attend_tasks(
 
 @gluon.jit(do_not_specialize=[*COUNTS, "together"])
 def _forward_kernel(
-    results: Results, claimed: gl.tensor, slots: gl.tensor, together: gl.tensor, plan: Plan,
+    results: Results, claimed: gl.tensor, slots: gl.tensor, together: gl.tensor, plan: Plan, mask: Mask,
     q_descriptor: gl.tensor, k_descriptor: gl.tensor, v_descriptor: gl.tensor,
     operands: Operands, sequences: gl.tensor, query_tokens: gl.tensor, key_tokens: gl.tensor,
     heads: gl.tensor, group: gl.tensor, scoring: Scoring, left: gl.tensor, right: gl.tensor,
@@ -337,8 +349,8 @@ def _forward_kernel(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(0))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(1))),
+                (_attend_tasks, (results, plan, mask, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(0))),
+                (_attend_tasks, (results, plan, mask, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(1))),
                 (_load_tasks, (claimed, slots, together, plan, operands, counts, sources, rings)),
             ],
             [4, 1],
@@ -347,9 +359,9 @@ def _forward_kernel(
     else:
         gl.warp_specialize(
             [
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(0))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(1))),
-                (_attend_tasks, (results, plan, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(2))),
+                (_attend_tasks, (results, plan, mask, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(0))),
+                (_attend_tasks, (results, plan, mask, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(1))),
+                (_attend_tasks, (results, plan, mask, scoring, heads, rings, VALUE_DIM, SLACK, gl.constexpr(2))),
                 (_load_tasks, (claimed, slots, together, plan, operands, counts, sources, rings)),
             ],
             [4, 4, 1],
@@ -368,7 +380,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     q, k, v = readable(problem.q), readable(problem.k), readable(problem.v)
     programs = min(slots * heads, target_of(out.device).processors)
     launch(
-        _forward_kernel, programs, out.device, results, claimed, slots, hopper_configs.heads_together(problem), plan,
+        _forward_kernel, programs, out.device, results, claimed, slots, hopper_configs.heads_together(problem),
+        plan, None if problem.runs is None else mask_by_query(problem),
         describe(q, ROWS.value, width), describe(k, config.keys, width), describe(v, config.keys, value_width),
         *shared_arguments(problem, q, k, v), value_dim, width, value_width, consumers, *config[1:],
         num_warps=4, enable_fp_fusion=not problem.batch_invariant,

@@ -9,12 +9,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from longspan.device.hopper import fast_tanh, hide_outside, opaque_zero, product_layout, store_product, widened
+from longspan.device.hopper import (
+    fast_tanh,
+    hide_outside,
+    hide_unmarked,
+    opaque_zero,
+    product_layout,
+    store_product,
+    widened,
+)
 from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, publish, release
 from longspan.device.hopper_storage import rows_of, start_matching, tile_at
 from longspan.device.hopper_sums import add_tile, sum_width
 from longspan.device.maths import LOG2_E, inverse_of_power
 from longspan.device.visits import Plan, is_edge, tile_columns, visible_lanes
+from longspan.ops.attention.triton_runs import Mask, words_of
 from longspan.ops.attention.triton_tasks import Scoring, Task, Walk
 
 TILE = gl.constexpr(64)  # queries in a step, and keys in a product
@@ -35,6 +44,7 @@ class Work(NamedTuple):
     end_head: gl.tensor
     walk: Walk
     plan: Plan
+    mask: Mask  # by key; None if the band or the plan is all
     task: Task
     scoring: Scoring
     lift: gl.tensor  # of the scores' gradient; None if it needs none
@@ -81,7 +91,13 @@ class Targets(NamedTuple):
 
 @gluon.jit
 def _weigh(
-    work: Work, rings: Rings, scores: gl.tensor, tile: gl.tensor, stage: gl.tensor, FIRST: gl.constexpr
+    work: Work,
+    rings: Rings,
+    scores: gl.tensor,
+    tile: gl.tensor,
+    stage: gl.tensor,
+    words: gl.tensor,
+    FIRST: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """For the task's keys from FIRST: the weights, and the same times the softcap's derivative."""
     scoring, keys = work.scoring, work.task.rows
@@ -91,7 +107,9 @@ def _weigh(
     if scoring.softcap is not None:
         scores = fast_tanh(scores * (scoring.scale / scoring.softcap), key_tiles.dtype)
         to_base2 = scoring.softcap * LOG2_E
-    if is_edge(tile, tiles) | (work.task.first + key_tiles.shape[1] > keys.length):
+    if words is not None:
+        scores = hide_unmarked(scores, words)
+    elif is_edge(tile, tiles) | (work.task.first + key_tiles.shape[1] > keys.length):
         start, stop = tile_columns(tile, work.plan, queries.length, TILE)
         rows = work.task.first + FIRST + opaque_zero(tile) + gl.arange(0, TILE, gl.SliceLayout(1, SQUARE))
         low, high = visible_lanes(band, rows, start, stop)
@@ -250,7 +268,7 @@ def _differentiate(
             stage = acquire_filled(rings.queries, step)
             own_keys = rows_of(tile_at(owned.key_tiles, opaque_zero(step)), FIRST)
             scores = warpgroup_mma_wait(0, [start_matching(own_keys, tile_at(buffers.query_tiles, stage))])
-            weights, sloped = _weigh(work, rings, scores, tile, stage, FIRST)
+            weights, sloped = _weigh(work, rings, scores, tile, stage, None, FIRST)
             weights, sloped = weights.to(dtype), sloped.to(dtype)
 
             # Add to the values' gradient, and meanwhile form the scores'.
@@ -287,6 +305,14 @@ def _differentiate(
 
 
 @gluon.jit
+def _own_words(work: Work, tile: gl.tensor) -> gl.tensor:
+    keys, first = work.task.rows, work.task.first
+    return words_of(
+        work.mask, tile, keys.start + first, gl.arange(0, TILE, gl.SliceLayout(1, SQUARE)), keys.length - first
+    )
+
+
+@gluon.jit
 def _differentiate_values(work: Work, rings: Rings, targets: Targets, VALUE_DIM: gl.constexpr) -> None:
     """The value side. It forms the weights, hands them over, and owns the values' gradient."""
     tiles, buffers = work.walk.tiles, rings.queries.buffers
@@ -294,11 +320,12 @@ def _differentiate_values(work: Work, rings: Rings, targets: Targets, VALUE_DIM:
     acquire_filled(rings.owned, 0)
     step = 0
     for tile in range(tiles.end - 1, tiles.begin - 1, -1):
+        words = None if work.mask is None else _own_words(work, tile)
         for _head in range(work.first_head, work.end_head):
             stage = acquire_filled(rings.queries, step)
             key_tile = tile_at(rings.owned.buffers.key_tiles, opaque_zero(step))
             scores = warpgroup_mma_wait(0, [start_matching(key_tile, tile_at(buffers.query_tiles, stage))])
-            weights, sloped = _weigh(work, rings, scores, tile, stage, 0)
+            weights, sloped = _weigh(work, rings, scores, tile, stage, words, 0)
             shared = acquire_empty(rings.handover, step)
             rings.handover.buffers.store(sloped)
             publish(rings.handover, shared)

@@ -106,6 +106,14 @@ BACKWARD = Table(
     Kernel("hopper_backward", "hopper", HOPPER, _any_of(_narrow_or_empty, _unordered)),
     Kernel("triton_backward", "triton", PORTABLE),
 )
+ON_RUNS = (*HOPPER, lambda problem: None if takes_runs(problem.q) else "its masks are for tiles of 64 keys")
+FORWARD_ON_RUNS = Table("attention", __package__, Kernel("hopper_forward", "hopper", ON_RUNS))
+BACKWARD_ON_RUNS = Table("attention", __package__, Kernel("hopper_backward", "hopper", ON_RUNS))
+
+
+def takes_runs(q: Tensor) -> bool:
+    suits = 192 < q.shape[-1] <= 256 and q.shape[-1] % 8 == 0 and q.element_size() == 2
+    return suits and not (triton_obstacle(q) or hopper_obstacle(q.device))
 
 
 def _outputs(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -114,14 +122,16 @@ def _outputs(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def _forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    kernel = (FORWARD if problem.table is None else PAGED).module_for(problem)
+    table = PAGED if problem.table is not None else FORWARD if problem.runs is None else FORWARD_ON_RUNS
+    kernel = table.module_for(problem)
     out, lse = _outputs(problem)
     kernel.forward(problem, out, lse)
     return out, lse
 
 
 def _backward(problem: Problem, grad_out: Tensor, grad_lse: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
-    *gradients, delta = BACKWARD.module_for(problem).backward(problem, out, lse, grad_out, grad_lse)
+    kernel = (BACKWARD if problem.runs is None else BACKWARD_ON_RUNS).module_for(problem)
+    *gradients, delta = kernel.backward(problem, out, lse, grad_out, grad_lse)
     return gradients if problem.sink is None else [*gradients, sink_gradient(problem.sink, lse, delta)]
 
 

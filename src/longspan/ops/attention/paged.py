@@ -8,7 +8,7 @@ from longspan.core.pages import check_pages
 from longspan.core.replay import replayed
 from longspan.ops.attention import library
 from longspan.ops.attention.checks import check_queries, check_values, checked_logits, checked_reach, checked_switches
-from longspan.ops.attention.problem import NO_PLAN, Problem
+from longspan.ops.attention.problem import NO_PLAN, NO_RUNS, Problem
 from longspan.ops.pages.api import resolve_batch
 
 
@@ -64,7 +64,7 @@ def attention(
     batch_invariant = check_flag("batch_invariant", batch_invariant)
     table, offsets, spans = resolve_batch(q, k_pages, block_table, key_lengths, cu_seqlens_q, left, False, backend)
     problem = Problem(
-        q, k_pages, v_pages, sink, offsets, spans, table, *NO_PLAN,
+        q, k_pages, v_pages, sink, offsets, spans, table, *NO_PLAN, *NO_RUNS,
         scale, softcap, left, right, query_chunk_size, deterministic, batch_invariant, backend,
     )  # fmt: skip
     out, lse = library.paged_attention(problem)

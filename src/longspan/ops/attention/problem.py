@@ -9,6 +9,7 @@ from longspan.ops.attention.plan import Schedule
 
 NARROW_WINDOW = 512  # a window of fewer keys gets smaller tiles
 NO_PLAN = (None, None, None, None)
+NO_RUNS = (None, None, 0)
 
 
 class Problem(NamedTuple):
@@ -23,6 +24,9 @@ class Problem(NamedTuple):
     query_entries: Tensor | None
     key_tasks: Tensor | None
     key_entries: Tensor | None
+    runs: Tensor | None  # these three narrow a causal mask, as in `attention_on_runs`
+    run_ends: Tensor | None
+    run_length: int
     scale: float
     softcap: float  # 0 is off
     left: int  # keys visible before and after a query's own position

@@ -39,6 +39,15 @@ def _planned_chunks(schedule: Schedule, size: int) -> Iterator[Chunk]:
             yield Chunk(slice(first, min(first + size, stop)), (keys,), None)
 
 
+def _in_runs(problem: Problem, rows: slice, key: Tensor) -> Tensor:
+    """[rows, keys]: whether the last run that begins by each key holds it."""
+    assert problem.runs is not None and problem.run_ends is not None
+    firsts = problem.runs[rows].long().sort().values
+    begun = torch.searchsorted(firsts, key.repeat(len(firsts), 1), right=True)
+    first = torch.nn.functional.pad(firsts, (1, 0), value=-1).gather(1, begun)
+    return (first >= 0) & (key < first + problem.run_length) & (key < problem.run_ends[rows, None])
+
+
 def _band_chunks(problem: Problem) -> Iterator[Chunk]:
     offsets = [0, len(problem.q)] if problem.query_offsets is None else problem.query_offsets.tolist()
     if problem.key_bounds is None:
@@ -59,6 +68,8 @@ def _band_chunks(problem: Problem) -> Iterator[Chunk]:
             position = torch.arange(first + shift, last + shift, device=problem.q.device)[:, None]
             key = torch.arange(low, high, device=problem.q.device)
             hidden = (key < position - problem.left) | (key > position + problem.right)
+            if problem.runs is not None:
+                hidden |= ~_in_runs(problem, slice(first, last), key)
             keys = (sequence, slice(low, high)) if problem.padded else (slice(low, high),)
             yield Chunk(slice(first, last), keys, hidden)
 
@@ -98,7 +109,7 @@ def _softmax(problem: Problem, chunk: Chunk, q: Tensor, k: Tensor) -> tuple[Tens
     top = torch.maximum(logits.amax(-1, keepdim=True), sink)
     weights = softmax_share(logits, top)
     total = weights.sum(-1, keepdim=True) + sink_share(sink, top)
-    return weights.div_(total), top + total.log(), squashed
+    return weights.div_(total.masked_fill(total == 0, 1)), top + total.log(), squashed
 
 
 def _keys_of(problem: Problem, chunk: Chunk, cache: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ def _decode_kernel(
     operands: Operands, sequences: tl.tensor, query_tokens: tl.tensor, key_tokens: tl.tensor,
     heads: tl.tensor, group: tl.tensor, scoring: Scoring, left: tl.tensor, right: tl.tensor,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    HEADS: tl.constexpr, POSITIVE_SCALE: tl.constexpr, MASK_ALL: tl.constexpr,
+    HEADS: tl.constexpr, POSITIVE_SCALE: tl.constexpr, MASK_ALL: tl.constexpr, ONE_PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one piece for HEADS heads. Without partial results, each tile of queries is one piece."""
     # Neighbouring programs take neighbouring heads of the same keys, which lie together in memory.
@@ -114,7 +114,7 @@ def _decode_kernel(
         for tile in range(tiles.begin, tiles.end):
             state = attend_tile(
                 state, scoring, query_tile, k, v, band, rows, tile * KEYS, keys.length,
-                DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, EDGE=True,
+                DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, EDGE=True, ONE_PAGE=ONE_PAGE,
             )  # fmt: skip
     else:
         for edge in tl.static_range(2):
@@ -122,7 +122,7 @@ def _decode_kernel(
                 start, stop = step_columns(step, tiles, None, keys.length, edge, KEYS)
                 state = attend_tile(
                     state, scoring, query_tile, k, v, band, rows, start, stop,
-                    DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, edge,
+                    DIM, VALUE_DIM, KEYS, POSITIVE_SCALE, edge, ONE_PAGE=ONE_PAGE,
                 )  # fmt: skip
 
     # The sink joins here if the result is final, and otherwise in the merge.
@@ -180,9 +180,10 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
         pieces *= lone_splits
     elif shares is not None:
         pieces += wanted
+    one_page = problem.table is not None and problem.k.shape[1] >= tiles.keys
     launch_on(
         _decode_kernel, pieces * head_tiles, problem, tiles, out, lse, sink, *shares or (None,) * 3, lone_splits,
-        HEADS=tile_heads, POSITIVE_SCALE=problem.scale > 0, MASK_ALL=config.mask_all,
+        HEADS=tile_heads, POSITIVE_SCALE=problem.scale > 0, MASK_ALL=config.mask_all, ONE_PAGE=one_page,
     )  # fmt: skip
     if shares is not None:
         merge_shares(problem, shares, out, lse, sink)

@@ -50,10 +50,10 @@ def attend_tile(
     state: State, scoring: Scoring, query_tile: tl.tensor, k: Rows, v: Rows,
     band: Band, rows: tl.tensor, start: tl.tensor, stop: tl.tensor,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, POSITIVE_SCALE: tl.constexpr, EDGE: tl.constexpr,
-    hides_any: tl.tensor = True, SLACK: tl.constexpr = 0,
+    hides_any: tl.tensor = True, SLACK: tl.constexpr = 0, ONE_PAGE: tl.constexpr = False,
 ) -> State:  # fmt: skip
     """The state after the tile of keys `start..stop`. Only an EDGE tile is masked, and only if it `hides_any` key."""
-    key_tile = load_tile(k, start, stop, KEYS, DIM, query_tile.shape[1], EDGE)
+    key_tile = load_tile(k, start, stop, KEYS, DIM, query_tile.shape[1], EDGE, ONE_PAGE)
     scores = fast_dot(query_tile, key_tile.T)
     to_base2 = scoring.scale * LOG2_E
     if scoring.softcap is not None:
@@ -68,7 +68,7 @@ def attend_tile(
     else:
         weights, rescale, running_max = softmax_weights(scores, tl.max(scores, 1), to_base2, running_max, SLACK)
         running_sum = tl.fma(running_sum, rescale[:, None], thread_sums(weights))
-    value_tile = load_tile(v, start, stop, KEYS, VALUE_DIM, state.output.shape[1], EDGE)
+    value_tile = load_tile(v, start, stop, KEYS, VALUE_DIM, state.output.shape[1], EDGE, ONE_PAGE)
     output = fast_dot(weights.to(value_tile.dtype), value_tile, state.output * rescale[:, None])
     return State(output, running_max, running_sum)
 

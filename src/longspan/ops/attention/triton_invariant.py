@@ -1,7 +1,7 @@
 """The batch-invariant forward kernel: every row takes the same steps, whatever else is in the call.
 
-It has the decoding kernel's rows, one size of tile, and no splits. A row's tiles of keys begin at the first key that it
-sees. A tile that is hidden from a row leaves its state as it was, so it does not matter which rows share a program.
+It has the decoding kernel's rows, and no splits. A row's tiles of keys have one size, and begin at its first visible
+key. A tile that is hidden from a row leaves its state as it was, so it does not matter which rows share a program.
 
 Rows can share a tile of keys only if their tiles begin alike. *Leading* rows all see their sequence's first key, and a
 *pass* takes neighbours among them. Later rows have a window that slides, and a pass takes every KEYS-th.
@@ -34,6 +34,8 @@ from longspan.ops.attention.triton_tasks import (
     locate_walk,
     query_work,
 )
+
+WARPGROUP_ROWS = 64  # a row takes the same steps in one warpgroup as in two, and takes them sooner
 
 
 @triton.jit
@@ -105,6 +107,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     matched = matched_forward(problem) if target_of(out.device).architecture == "sm_90" else None
     if matched:
         config = dataclasses.replace(config, keys=matched.keys)
+        if matched.keys == 128 and out.shape[:2].numel() <= WARPGROUP_ROWS * problem.sequences * problem.k.shape[-2]:
+            config = dataclasses.replace(config, rows=WARPGROUP_ROWS, warps=4)
     tiles, tile_heads, head_tiles = divide_tile(problem, config)
     slots, _ = query_work(problem, tiles.queries)
     launch_on(

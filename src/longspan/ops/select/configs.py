@@ -10,6 +10,7 @@ WORDS = 32  # places in the workspace are passed in this unit, so that the compi
 DECODE_QUERIES = 64  # calls with at most this many queries use only the decode tiles
 TILE = 64  # rows that a plan gives to one scoring kernel or the other
 LEDGER_ROWS = 1024  # the most that a plan covers
+LONE_ROWS = 256  # the most that the Gluon kernel shares out among teams of one
 LEDGER_WORDS = 5 * LEDGER_ROWS + 128
 
 
@@ -30,6 +31,7 @@ class Config:
     descriptors: bool = False  # load through TMA where the strides allow
     hopper_score: Tiles | None = None  # for the Gluon kernels, which need TMA
     hopper_decode: Tiles | None = None
+    hopper_lone: Tiles | None = None  # for a paged call with one query a sequence
 
 
 # Keyed by (bytes per element, largest head dim). These fit 64 KiB of shared memory.
@@ -48,9 +50,15 @@ TUNED = {
             True,
             Tiles(64, 128, 4, 4, registers=168),
             Tiles(4, 64, 4, 8, 2),
+            Tiles(1, 64, 4, 4, 4),
         ),
         (2, 128): Config(
-            Tiles(64, 128, 4, 3), Tiles(4, 64, 4, 3, 2), True, Tiles(64, 128, 4, 4), Tiles(4, 64, 4, 3, 2)
+            Tiles(64, 128, 4, 3),
+            Tiles(4, 64, 4, 3, 2),
+            True,
+            Tiles(64, 128, 4, 4),
+            Tiles(4, 64, 4, 3, 2),
+            Tiles(1, 64, 4, 3, 3),
         ),
     },
     "interpreter": {(size, 256): Config(Tiles(64, 1024, 4, 1), Tiles(4, 1024, 4, 1)) for size in (1, 2, 4)},

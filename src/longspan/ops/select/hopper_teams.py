@@ -1,6 +1,7 @@
-"""`triton_teams.py`'s kernel for teams of four, with its pipeline and layouts spelled out. It gives the same bits.
+"""`triton_teams.py`'s kernel, with its pipeline and layouts spelled out. For teams of four it gives the same bits.
 
-One warpgroup keeps a team's heads in shared memory, while TMA brings its keys through a ring.
+One warpgroup keeps a team's heads in shared memory, while TMA brings its keys through a ring. Teams of one need no
+plan: every program reads all the rows' ranges, and takes an equal share of their tiles.
 """
 
 from triton.experimental import gluon
@@ -17,10 +18,32 @@ from longspan.device.hopper_ring import Ring, acquire_filled, new_barriers, stag
 from longspan.device.maths import INFINITY, relu
 from longspan.device.storage import pair_addresses
 from longspan.device.tiles import is_paged
+from longspan.ops.select import configs
 from longspan.ops.select.hopper_score import fetch, lanes, new_tiles
 from longspan.ops.select.triton_score import Factors, Operands, key_scales, locate_scales
-from longspan.ops.select.triton_tasks import COUNTS, GROUP, Chunk, Ranges, Window, mark_absent, needs_groups
-from longspan.ops.select.triton_teams import add_in_order, by_query, next_task, own_share, query_of, weight_of
+from longspan.ops.select.triton_tasks import (
+    COUNTS,
+    GROUP,
+    STEP,
+    Chunk,
+    Ranges,
+    Window,
+    mark_absent,
+    needs_groups,
+    window_of,
+)
+from longspan.ops.select.triton_teams import (
+    Task,
+    add_in_order,
+    by_query,
+    next_task,
+    own_share,
+    query_of,
+    share_of,
+    weight_of,
+)
+
+LONE_ROWS = gl.constexpr(configs.LONE_ROWS)
 
 # [rows, keys] as the product leaves their sums, and the same for groups of keys.
 SUMS = gl.constexpr(
@@ -82,6 +105,37 @@ def _store_scores(scores: gl.tensor, first_key: gl.tensor, window: Window, LIST:
     gl.store(first_group[:, None] + group[None, :], maxima, stored[:, None])
 
 
+@gluon.jit
+def _store_lone_scores(scores: gl.tensor, first_key: gl.tensor, window: Window, LIST: gl.constexpr) -> None:
+    """The same for one row, and a tile inside its window."""
+    offset = first_key - window.origin
+    column = offset + gl.arange(0, 64, scores.type.layout)
+    scores = mark_absent(gl.maximum(scores, -INFINITY), (column >= window.low) & (column < window.high))
+    gl.store(window.scores + column, scores)
+    maxima = gl.max(scores.reshape(64 // GROUP, GROUP), 1)
+    group = offset // GROUP + gl.arange(0, 64 // GROUP, maxima.type.layout)
+    gl.store(window.scores + window.room + group, maxima, needs_groups(window.low, window.high, LIST))
+
+
+@gluon.jit
+def _tiles_through_each_row(chunk: Chunk, turn: gl.tensor) -> gl.tensor:
+    return gl.associative_scan(gl.cdiv(window_of(chunk, lanes(LONE_ROWS, 2), turn).high, STEP), 0, _plus)
+
+
+@gluon.jit
+def _plus(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    return left + right
+
+
+@gluon.jit
+def _next_lone_task(chunk: Chunk, turn: gl.tensor, done: gl.tensor, stop: gl.tensor, through: gl.tensor) -> Task:
+    """The first row's tiles in `done..stop`."""
+    row, before = gl.sum((through <= done).to(gl.int32), 0), gl.max(gl.where(through <= done, through, 0), 0)
+    window = window_of(chunk, row, turn)
+    reached = before + gl.cdiv(window.high, STEP)
+    return Task(row, 1, window, window.origin + (done - before) * STEP, gl.minimum(reached, stop) - done, reached)
+
+
 @gluon.jit(do_not_specialize=COUNTS)
 def teams_kernel(
     workspace: gl.tensor, ranges: Ranges, keys: gl.tensor, topk: gl.tensor, score_all: gl.tensor, first: gl.tensor,
@@ -91,19 +145,26 @@ def teams_kernel(
     TEAM: gl.constexpr, HEAD_TILE: gl.constexpr, STAGES: gl.constexpr, k_descriptor: gl.tensor,
 ) -> None:  # fmt: skip
     chunk = Chunk(workspace, ranges, keys, topk, score_all, first, rows, row_words, room, planned)
-    done, stop = own_share(chunk)
+    if TEAM == 1:
+        through = _tiles_through_each_row(chunk, turn)
+        done, stop = share_of(gl.max(through, 0), gl.program_id(0), gl.num_programs(0))
+    else:
+        done, stop = own_share(chunk)
     COLUMNS: gl.constexpr = TEAM * HEAD_TILE
     DEPTH: gl.constexpr = 256 // k_descriptor.dtype.primitive_bitwidth
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, DEPTH])
     zeros = gl.zeros((KEYS, COLUMNS), gl.float32, layout)
-    lane = gl.arange(0, KEYS, gl.SliceLayout(0, SUMS))
+    lane = gl.arange(0, KEYS, gl.SliceLayout(1, layout) if TEAM == 1 else gl.SliceLayout(0, SUMS))
     # TMA alone arrives on a stage. The warps meet before they have it filled again.
     ring = Ring(new_tiles(k_descriptor, STAGES), new_barriers(STAGES, 1), None)
     heads = gl.allocate_shared_memory(k_descriptor.dtype, [COLUMNS, WIDTH], ring.buffers.layout)
     fence_async_shared()
     ring_turn = 0
     while done < stop:
-        task = next_task(chunk, turn, done, stop, gl.arange(0, TEAM, gl.SliceLayout(1, SUMS)), KEYS, lanes)
+        if TEAM == 1:
+            task = _next_lone_task(chunk, turn, done, stop, through)
+        else:
+            task = next_task(chunk, turn, done, stop, gl.arange(0, TEAM, gl.SliceLayout(1, SUMS)), KEYS, lanes)
         barrier()  # every warp is done with the last task
         for ahead in range(gl.minimum(task.tiles, STAGES - 1)):
             _fetch_keys(k_descriptor, operands.k, task.first_key + ahead * KEYS, ring, ring_turn + ahead)
@@ -126,10 +187,18 @@ def teams_kernel(
                 if factors.k_scale is not None:
                     _prefetch_scales(factors, first_key + STAGES * KEYS + lanes(128, 1) // (128 // KEYS), keys)
                 terms = relu(warpgroup_mma_wait(0, [product]))
-                sums = add_in_order(0.0, by_query(weights, TEAM), by_query(terms, TEAM), HEADS)
-                scores = gl.convert_layout(sums, SUMS, assert_trivial=True) * factors.scale
+                if TEAM == 1:  # a padding head's zeros times an infinite key are NaN
+                    terms = terms if HEADS == COLUMNS else gl.where(head[None, :] < HEADS, terms, 0.0)
+                    sums = gl.sum(weights * terms, 1)
+                else:
+                    sums = add_in_order(0.0, by_query(weights, TEAM), by_query(terms, TEAM), HEADS)
+                    sums = gl.convert_layout(sums, SUMS, assert_trivial=True)
+                scores = sums * factors.scale
                 if factors.k_scale is not None:
-                    scores *= scales[None, :]
-                _store_scores(scores, first_key, task.window, LIST)
+                    scores *= scales if TEAM == 1 else scales[None, :]
+                if TEAM == 1:
+                    _store_lone_scores(scores, first_key, task.window, LIST)
+                else:
+                    _store_scores(scores, first_key, task.window, LIST)
                 ring_turn += 1
         done = task.reached

@@ -40,6 +40,12 @@ def _suits_descriptors(problem: Problem) -> bool:
     return whole_tiles and q.stride(1) == q.shape[2] == padded(q.shape[2], 32) and _is_aligned(q) and _is_aligned(k)
 
 
+def _has_lone_queries(problem: Problem) -> bool:
+    """Whether rows will hardly share keys, and their heads may be summed in any order."""
+    sequences = 0 if problem.table is None else problem.table.shape[0]
+    return problem.q.shape[0] <= min(sequences, configs.LONE_ROWS) and not problem.batch_invariant
+
+
 def _is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
@@ -85,13 +91,17 @@ class Launcher:
             self.tiles = dataclasses.replace(self.tiles, registers=None)
         readable = config.descriptors and _suits_descriptors(problem)
         self.descriptors = readable and problem.table is None  # for tiles, whose keys may span pages
-        self.gluon_tiles = self.gluon_teams = False
+        self.gluon_tiles = self.gluon_teams = self.lone = False
         if readable and backend == "hopper" and dim * size >= 128:
             if self.tiles and self.descriptors and config.hopper_score and heads % config.hopper_score.stages == 0:
                 self.tiles, self.gluon_tiles = config.hopper_score, True
             if self.teams and config.hopper_decode and self.teams.queries == 4:
                 self.teams, self.gluon_teams = config.hopper_decode, True
-        self.schedule = Schedule(problem, self.teams is not None, self.tiles.queries if self.tiles else 1)
+            if config.hopper_lone and _has_lone_queries(problem):
+                self.tiles, self.teams, self.gluon_teams, self.lone = None, config.hopper_lone, True, True
+        self.schedule = Schedule(
+            problem, self.teams is not None and not self.lone, self.tiles.queries if self.tiles else 1
+        )
 
         self.workspace = q.new_empty(self.schedule.words, dtype=torch.float32)
         ranges = Ranges(problem.starts, problem.ends, problem.starts.stride(0), problem.ends.stride(0))
@@ -166,7 +176,8 @@ class Launcher:
             series, arguments = self.tile_scorer
             series.launch(programs, *chunk, *arguments)
         if teams and (planned or not tiles):
-            programs = _equal_shares(1 if planned else rows, room * (rows if planned else 1), teams, processors)
+            pooled = planned or self.lone  # all the rows' tiles are then shared out as one task
+            programs = _equal_shares(1 if pooled else rows, room * (rows if pooled else 1), teams, processors)
             series, arguments = self.team_scorer
             series.launch(programs, *chunk, *arguments)
         self._choose(turn, chunk)

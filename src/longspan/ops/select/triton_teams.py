@@ -108,7 +108,7 @@ def score_team(
 
 
 @triton.jit
-def _share(total: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def share_of(total: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     total = total.to(tl.int64)
     return (total * part // parts).to(tl.int32), (total * (part + 1) // parts).to(tl.int32)
 
@@ -118,7 +118,9 @@ def own_share(chunk: Chunk) -> tuple[tl.tensor, tl.tensor]:
     """This program's part of all the teams' key tiles, laid end to end. Without a plan, one stands for its one task."""
     done, stop = 0, 1
     if chunk.planned != 0:
-        done, stop = _share(tl.load(ledger(chunk) + TEAM_WORK + LEDGER_ROWS - 1), tl.program_id(0), tl.num_programs(0))
+        done, stop = share_of(
+            tl.load(ledger(chunk) + TEAM_WORK + LEDGER_ROWS - 1), tl.program_id(0), tl.num_programs(0)
+        )
     return done, stop
 
 
@@ -139,7 +141,7 @@ def next_task(
     if chunk.planned != 0:
         first_tile, end_tile = tiles - (reached - done), tiles - tl.maximum(reached - stop, 0)
     else:
-        first_tile, end_tile = _share(tiles, tl.program_id(0) // chunk.rows, tl.num_programs(0) // chunk.rows)
+        first_tile, end_tile = share_of(tiles, tl.program_id(0) // chunk.rows, tl.num_programs(0) // chunk.rows)
     return Task(leader, size, window, begin + first_tile * KEYS, end_tile - first_tile, reached)
 
 

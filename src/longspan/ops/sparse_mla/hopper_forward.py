@@ -268,7 +268,7 @@ def _forward_kernel(
             halves=gl.allocate_shared_memory(dtype, [2 * TILES, TILE, VALUES // 2], OPERAND),
             tails=gl.allocate_shared_memory(dtype, [TILES, TILE, TAIL], OPERAND),
         ),
-        filled=new_barriers(2 * TILES, 128 + QUANTISED),  # by each gathering thread's copies, and for their stores
+        filled=new_barriers(2 * TILES, 1 if QUANTISED else 128),  # by the gatherer, or by each of its threads' copies
         emptied=new_barriers(2 * TILES, 1),  # by that half's accumulator
     )
     weight_ring = Ring(

@@ -1,0 +1,1 @@
+"""RoPE in one pass, for the patched models."""
