@@ -53,7 +53,9 @@ def check_select(site, lengths, queries, form, topk=8, size=16, arrange=lambda x
         for start, length, count in zip(offsets_of(site, lengths).tolist(), lengths, counts, strict=False)
         for later in reversed(range(count))
     ]
-    exact = dense_scores(q, k, weights, 0.5, k_scale)
+    exact = torch.cat(
+        [dense_scores(a, k, b, 0.5, k_scale) for a, b in zip(q.split(16), weights.split(16), strict=True)]
+    )
     ids = stable_topk(exact, *site.ints([(0, 0)] * outside + ranges + [(0, 0)] * outside).T, topk)
     assert_identical(slots, layout.slots_of(ids))
     assert_identical(scores, exact[:, None].gather(2, ids.long().clamp(min=0)).float().masked_fill(ids < 0, -torch.inf))

@@ -30,6 +30,7 @@ class Decoding:
     stages: int
     programs_per_processor: int = 2  # that the splits aim for
     mask_all: bool = True  # one loop that masks every tile, which is free while memory sets the pace
+    table_stages: int = 0  # added for paged keys, where shared memory allows: a tile's loads must wait for its page
 
 
 # Keyed by (bytes per element, largest head dim). These fit 64 KiB of shared memory.
@@ -60,9 +61,21 @@ PORTABLE_DECODING = {
 }
 TUNED_DECODING = {
     "sm_90": {
-        (2, 64): (Decoding(16, 128, 4, 3), Decoding(64, 128, 4, 3), Decoding(128, 64, 8, 3, mask_all=False)),
-        (2, 128): (Decoding(16, 64, 4, 3), Decoding(64, 64, 4, 3), Decoding(128, 128, 8, 3, mask_all=False)),
-        (2, 256): (Decoding(16, 32, 4, 3), Decoding(64, 32, 4, 3), Decoding(128, 64, 8, 2, mask_all=False)),
+        (2, 64): (
+            Decoding(16, 128, 4, 3, table_stages=1),
+            Decoding(64, 128, 4, 3),
+            Decoding(128, 64, 8, 3, mask_all=False),
+        ),
+        (2, 128): (
+            Decoding(16, 64, 4, 3, table_stages=1),
+            Decoding(64, 64, 4, 3),
+            Decoding(128, 128, 8, 3, mask_all=False),
+        ),
+        (2, 256): (
+            Decoding(16, 32, 4, 3, table_stages=1),
+            Decoding(64, 32, 4, 3),
+            Decoding(128, 64, 8, 2, mask_all=False),
+        ),
         (4, 64): (Decoding(16, 64, 4, 2), Decoding(64, 64, 4, 2)),
         (4, 128): (Decoding(16, 32, 4, 2), Decoding(64, 32, 4, 1)),
         (4, 256): (Decoding(16, 32, 8, 2),),

@@ -4,6 +4,7 @@ A tile's rows are (query, head) pairs of one key head, so the heads of a group r
 keys are split among programs, as `triton_shares.py` decides.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import triton
@@ -169,6 +170,8 @@ def _tile_for(problem: Problem, group: int) -> configs.Decoding:
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     config = _tile_for(problem, out.shape[1] // problem.k.shape[-2])
+    if problem.table is not None:
+        config = replace(config, stages=config.stages + config.table_stages)
     tiles, tile_heads, head_tiles = divide_tile(problem, config)
 
     # Split only until the GPU is full. The partial results then have a bounded size, whatever the lengths are.
