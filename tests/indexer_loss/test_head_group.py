@@ -40,6 +40,7 @@ def test_only_the_targets_of_a_rows_own_keys_are_sent(site, stage, monkeypatch):
     call = arguments(site, stage)
     if stage == "dense":
         call["starts"].clamp_(min=1)
+        call["ends"][0] = len(call["index_k"]) + 2
     else:
         call["indices"][call["indices"] == 0] = -1
     kv = call["kv"].clone()

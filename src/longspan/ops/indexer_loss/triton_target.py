@@ -176,5 +176,6 @@ def fill_target(problem: Problem, target: Tensor, first_key: int = 0) -> None:
     assert problem.lse is not None
     _launch_by_bands(problem, problem.lse, None, target, first_key)
     if problem.head_group is not None and problem.starts is not None and problem.ends is not None:
-        _clear_outside(target, problem.starts, problem.ends, first_key)  # NCCL can be set to abort on a NaN
+        ends = problem.ends.clamp(max=first_key + len(problem.index_k))  # the target may be wider than the keys
+        _clear_outside(target, problem.starts, ends, first_key)  # NCCL can be set to abort on a NaN
     problem.sum_over_ranks(target)
