@@ -50,5 +50,5 @@ def test_200_lengths_need_no_new_variant():
 def test_a_role_with_too_few_registers_is_seen_as_serialised(tmp_path):
     shutil.copytree(Path(longspan.__file__).parent, tmp_path / "longspan")
     kernel = tmp_path / "longspan/ops/sparse_mla/hopper_forward.py"
-    kernel.write_text(kernel.read_text().replace("[176, 176, 40]", "[144, 144, 40]"))
+    kernel.write_text(kernel.read_text().replace("[168, 168, ", "[144, 144, "))
     assert python_output("-c", SPARSE_FORWARD, PYTHONPATH=str(tmp_path)).split() == ["True"]

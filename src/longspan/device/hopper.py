@@ -55,6 +55,17 @@ def pinned(values: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [values], gl.float32, is_pure=False, pack=1)
 
 
+@gluon.jit
+def await_other_warpgroup() -> None:
+    """Wait for its `signal_other_warpgroup`, at a hardware barrier that Triton leaves free. Calls must alternate."""
+    gl.inline_asm_elementwise("bar.sync 8, 256;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def signal_other_warpgroup() -> None:
+    gl.inline_asm_elementwise("bar.arrive 8, 256;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
 @gluon.constexpr_function
 def _rescaling_code(count: int) -> str:
     """Its operands are `count` results, values and factors. A thread's two rows have the factors 0 and 2."""

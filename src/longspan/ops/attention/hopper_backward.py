@@ -193,7 +193,7 @@ def _backward_kernel(
             [4, 2],
             [REGISTERS, 24],
         )
-    else:
+    elif KEYS == TILE:
         gl.warp_specialize(
             [
                 (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(0))),
@@ -203,6 +203,17 @@ def _backward_kernel(
             ],
             [4, 4, 2],
             [REGISTERS, SUMMER_REGISTERS, 24],
+        )
+    else:  # only as the first role does the summer keep its addresses in registers under ptxas 13
+        gl.warp_specialize(
+            [
+                (sum_queries, (work, rings, targets, DIM, AHEAD)),
+                (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(0))),
+                (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(1))),
+                (_load_queries, (work, q, upstream, statistics.by_row, query_tokens, query_ring)),
+            ],
+            [4, 4, 2],
+            [REGISTERS, REGISTERS, 24],
         )
 
 

@@ -27,12 +27,12 @@ class Backward(NamedTuple):
 
 FORWARD = {
     (64, 64): Forward(128, 2, 4, 4, slack=4),
-    (128, 128): Forward(128, 1, 3, 3),
+    (128, 128): Forward(128, 2, 3, 2),
     (192, 128): Forward(128, 1, 2, 2),
     (256, 256): Forward(64, 1, 3, 2),
 }
 BACKWARD = {
-    (64, 64): Backward(128, 4, 4, 192, 104),
+    (64, 64): Backward(128, 4, 4, 208, 72),
     (128, 128): Backward(128, 3, 4, 208, 72),
     (192, 128): Backward(128, 2, 4, 240, 0),
     (256, 256): Backward(64, 2, 2, 200, 96),

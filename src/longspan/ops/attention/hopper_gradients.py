@@ -248,6 +248,11 @@ def sum_queries(work: Work, rings: Rings, targets: Targets, DIM: gl.constexpr, A
 
 
 @gluon.jit
+def _in_registers(tiles: gl.tuple, FIRST: gl.constexpr) -> gl.tuple:
+    return [part.load(gl.DotOperandLayout(0, SQUARE, 2)) for part in rows_of(tile_at(tiles, 0), FIRST)]
+
+
+@gluon.jit
 def _differentiate(
     work: Work, rings: Rings, targets: Targets,
     DIM: gl.constexpr, VALUE_DIM: gl.constexpr, SUMS: gl.constexpr, SIDE: gl.constexpr,
@@ -262,18 +267,22 @@ def _differentiate(
     key_gradient, value_gradient = _zeros_for(buffers.query_tiles), _zeros_for(buffers.grad_tiles)
     acquire_filled(rings.owned, 0)
     step, row, count = 0, gl.cast(0, gl.int64), 0
+    HELD: gl.constexpr = DIM <= TILE and VALUE_DIM <= TILE and work.scoring.softcap is None  # these fit the registers
+    if HELD:
+        held_keys, held_values = _in_registers(owned.key_tiles, FIRST), _in_registers(owned.value_tiles, FIRST)
     for tile in range(tiles.end - 1, tiles.begin - 1, -1):
         for head in range(work.first_head, work.end_head):
             # Form the weights. Registers have room for them only once they are rounded.
             stage = acquire_filled(rings.queries, step)
-            own_keys = rows_of(tile_at(owned.key_tiles, opaque_zero(step)), FIRST)
+            own_keys = held_keys if HELD else rows_of(tile_at(owned.key_tiles, opaque_zero(step)), FIRST)
             scores = warpgroup_mma_wait(0, [start_matching(own_keys, tile_at(buffers.query_tiles, stage))])
             weights, sloped = _weigh(work, rings, scores, tile, stage, None, FIRST)
             weights, sloped = weights.to(dtype), sloped.to(dtype)
 
             # Add to the values' gradient, and meanwhile form the scores'.
             zero = opaque_zero(tile)  # a second one, or the first product's descriptors would be kept for later ones
-            own_values, grad_tile = rows_of(tile_at(owned.value_tiles, zero), FIRST), tile_at(buffers.grad_tiles, stage)
+            own_values = held_values if HELD else rows_of(tile_at(owned.value_tiles, zero), FIRST)
+            grad_tile = tile_at(buffers.grad_tiles, stage)
             if work.scoring.softcap is None:
                 weighing = start_matching(own_values, grad_tile)
                 value_sum = _start_adding(value_gradient, weights, grad_tile)

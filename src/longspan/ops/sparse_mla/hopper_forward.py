@@ -20,22 +20,25 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from longspan.core.sinks import merged_sink
 from longspan.device.cache import far_outgrows_cache
+from longspan.device.folds import thread_sums, total_of_threads
 from longspan.device.hopper import (
     FLAT,
     OPERAND,
     aligned,
+    await_other_warpgroup,
     barrier,
     copies_landed,
     copy_layout,
     prefetch,
     product_layout,
+    signal_other_warpgroup,
     store_product,
 )
 from longspan.device.hopper_ring import Ring, acquire_empty, acquire_filled, new_barriers, publish, release, stage_of
 from longspan.device.launch import ceil_div, target_of
 from longspan.device.maths import INFINITY, LOG2_E
 from longspan.device.merge import merge_splits
-from longspan.device.softmax import advance_softmax, finish_softmax
+from longspan.device.softmax import finish_softmax, softmax_weights
 from longspan.device.storage import Strided, heads_of_token, tokens_of_head
 from longspan.device.tiles import row_addresses
 from longspan.device.visits import IdList, cut_at, names_a_key
@@ -171,17 +174,18 @@ def _score_keys(
     for number in range(gl.program_id(0), workload.tasks, gl.num_programs(0)):
         task, listed, tiles, solid, place, head_step = _open_task(workload, indices, number)
         running_max = gl.full([TILE], -INFINITY, gl.float32, by_head)
-        running_sum = gl.zeros([TILE], gl.float32, by_head)
+        running_sum = thread_sums(gl.zeros([TILE, TILE], gl.float32, layout))
         copies_landed()
         for tile in range(tiles):
             if tile == tiles - 3:
                 _prefetch_queries(workload, gl.minimum(number + gl.num_programs(0), workload.tasks - 1), q, DIM)
 
-            # Multiply the queries by both halves of the keys, and by their tails.
+            # Multiply the queries by each half of the keys as it lands, and by their tails.
             scores = gl.zeros([TILE, TILE], gl.float32, layout)
-            stages = acquire_filled(key_ring, step, 0, PARTS=2), acquire_filled(key_ring, step, 1, PARTS=2)
-            fence_async_shared()  # the copies are ordinary stores, and the tensor cores read them
+            stages = stage_of(key_ring, step, 0, PARTS=2), stage_of(key_ring, step, 1, PARTS=2)
             for half in gl.static_range(2):
+                acquire_filled(key_ring, step, half, PARTS=2)
+                fence_async_shared()  # the copies are ordinary stores, and the tensor cores read them
                 query_half = queries.front.slice(half * HALF, HALF, 1)
                 key_half = halves.index(stages[half]).permute((1, 0))
                 scores = warpgroup_mma(query_half, key_half, scores, use_acc=half > 0, is_async=True)
@@ -189,24 +193,27 @@ def _score_keys(
                     key_tail = tails.index(stages[0] >> 1).permute((1, 0))
                     scores = warpgroup_mma(queries.tail, key_tail, scores, is_async=True)
             scores = warpgroup_mma_wait(0, [scores])
-            if tile == tiles - 1:
-                _copy_queries(workload, number + gl.num_programs(0), q, queries, DIM)
 
             # Mask the padding, take a step of the softmax, and hand the weights on.
             logits = scores * (scale * LOG2_E)
             if (tile + 1) * TILE > solid:
                 ids = tile_ids(listed, tile, gl.SliceLayout(0, layout))
                 logits = gl.where(names_a_key(listed, ids)[None, :], logits, -INFINITY)
-            weights, rescale, running_max, running_sum = advance_softmax(logits, 1.0, running_max, running_sum, SLACK)
+            weights, rescale, running_max = softmax_weights(logits, gl.max(logits, 1), 1.0, running_max, SLACK)
             stage = acquire_empty(weight_ring, message)
             shared_weights.store(weights.to(shared_weights.dtype))
             shared_factors.store(rescale)
             fence_async_shared()  # the tensor cores read the weights
             publish(weight_ring, stage)
+            own_sums = thread_sums(weights)
+            factors = gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None]
+            running_sum = gl.fma(running_sum, factors, own_sums)
             step, message = step + 1, message + 1
 
+        _copy_queries(workload, number + gl.num_programs(0), q, queries, DIM)
+        total = gl.convert_layout(total_of_threads(running_sum), by_head)
         sink_logit = -INFINITY if sink is None else gl.load(sink + task.first_head + head, head < task.heads, 0.0)
-        normaliser, row_lse = finish_softmax(running_max, running_sum, sink_logit)
+        normaliser, row_lse = finish_softmax(running_max, total, sink_logit)
         gl.store(lse + place + head * head_step, row_lse, head < task.heads)
         stage = acquire_empty(weight_ring, message)
         shared_factors.store(normaliser)
@@ -234,9 +241,14 @@ def _mix_values(
             if gl.min(factors.to(gl.int32, bitcast=True), 0) != ONE:
                 output *= shared_factors.load(gl.SliceLayout(1, layout))[:, None]
             key_stage = stage_of(key_ring, step, SIDE, PARTS=2)  # no wait: the scorer has waited for these keys
+            if SIDE == 1:  # the first half is gathered first, so it should be free first
+                await_other_warpgroup()
             # The product reads the weights from shared memory. Given them in registers, ptxas 13 makes a copy, runs
             # out of registers, and then waits after every product.
-            output = warpgroup_mma(shared_weights, key_ring.buffers.halves.index(key_stage), output)
+            mixing = warpgroup_mma(shared_weights, key_ring.buffers.halves.index(key_stage), output, is_async=True)
+            if SIDE == 0:
+                signal_other_warpgroup()
+            output = warpgroup_mma_wait(0, [mixing])
             release(key_ring, key_stage)
             release(weight_ring, stage, JOINED=True)
             step, message = step + 1, message + 1
@@ -289,7 +301,7 @@ def _forward_kernel(
             (_gather_keys, (workload, indices, operands.kv, key_ring, DIM)),
         ],
         [4, 4, 4],  # warps of each role after the first
-        [168, 168, 80] if QUANTISED else [176, 176, 40],  # their registers
+        [168, 168, 80 if QUANTISED else 56],  # their registers
     )
 
 
