@@ -33,11 +33,23 @@ def _series(triton: str, alone: bool) -> tuple[dict[str, Run], list[Row]]:
     return runs, [row for row in rows if store.series(row["setting"]) == (triton, alone)]
 
 
+def with_lone_reruns(rows: list[Row], alone: list[Row]) -> list[Row]:
+    """A row with no other contender was timed alone too, so a later such timing replaces it."""
+    reruns = {store.identity(row): row for row in alone}
+
+    def newest(row: Row) -> Row:
+        lone = [*row["results"], *row.get("unfit", ()), *row.get("failed", ())] == [OURS]
+        return max(row, reruns.get(store.identity(row), row), key=lambda each: each["run"]) if lone else row
+
+    return [newest(row) for row in rows]
+
+
 def published(triton: str = store.TABLES_TRITON, alone: bool = False) -> tuple[dict[str, Run], list[Row]]:
     """The runs, and one series' rows for today's cases at their own token counts."""
     runs, rows = _series(triton, alone)
     order = [(operator, case, tokens) for operator, cases in OPERATORS.items() for case, (tokens, _) in cases.items()]
-    return runs, [row for key in order for row in rows if store.identity(row)[:3] == key]
+    rows = [row for key in order for row in rows if store.identity(row)[:3] == key]
+    return runs, with_lone_reruns(rows, _series(triton, alone=True)[1])
 
 
 def _covered(run: str, rows: list[Row]) -> str:

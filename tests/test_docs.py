@@ -90,6 +90,16 @@ def test_a_result_replaces_only_that_of_its_own_series(tmp_path):
     assert sorted(runs) == sorted(each["run"] for each in rows) == ["alone", "second", "third"]
 
 
+def test_a_later_lone_timing_replaces_only_a_row_without_other_contenders():
+    def row(case, run, *others, **rest):
+        results = dict.fromkeys(["longspan", *others])
+        return {"operator": "models", "case": case, "tokens": 1, "step": "step", "run": run, "results": results, **rest}
+
+    rows = [row("a", "1"), row("b", "3"), row("c", "1", "stock"), row("d", "1", unfit=["stock"]), row("e", "1")]
+    shown = report.with_lone_reruns(rows, [row(case, "2") for case in "abcd"])
+    assert [each["run"] for each in shown] == ["2", "3", "1", "1", "1"]
+
+
 def test_the_sweep_has_steps_for_every_operator_and_reaches_every_listed_dim():
     assert set(worker.STEPS) == set(shapes.DRAWS)
     drawn = [shapes.draw("attention", number) for number in range(shapes.COUNT)]
