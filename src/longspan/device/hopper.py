@@ -5,6 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
+from longspan.device.folds import thread_sums
 from longspan.device.maths import INFINITY, tanh
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7
@@ -87,6 +88,13 @@ def rescaled(product: gl.tensor, factors: gl.tensor) -> gl.tensor:
     factors = gl.convert_layout(factors, gl.SliceLayout(1, product.type.layout))[:, None]
     constraints: gl.constexpr = _float_operands(COUNT, 2 * COUNT)
     return gl.inline_asm_elementwise(_rescaling_code(COUNT), constraints, [product, factors], gl.float32, False, COUNT)
+
+
+@gluon.jit
+def advance_sums(running_sums: gl.tensor, rescale: gl.tensor, weights: gl.tensor) -> gl.tensor:
+    """A softmax's `thread_sums` after one more tile. Threads then need not meet before the last one."""
+    own_sums = thread_sums(weights)
+    return gl.fma(running_sums, gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None], own_sums)
 
 
 @gluon.jit

@@ -193,7 +193,7 @@ def _backward_kernel(
             [4, 2],
             [REGISTERS, 24],
         )
-    elif KEYS == TILE:
+    elif KEYS == TILE:  # the first role gets the registers that are left, and here the value side needs fewer
         gl.warp_specialize(
             [
                 (own_gradients, (work, rings, targets, DIM, VALUE_DIM, SUMS, gl.constexpr(0))),

@@ -21,6 +21,7 @@ from longspan.core.sinks import merged_sink
 from longspan.device.folds import fold, thread_sums, total_of_threads
 from longspan.device.hopper import (
     FLAT,
+    advance_sums,
     fast_tanh,
     hide_outside,
     hide_unmarked,
@@ -214,9 +215,7 @@ def _weigh(
         scores = hide_outside(scores, low, high)
     row_max = gl.convert_layout(gl.max(fold(scores, False), 1), running_max.type.layout)
     weights, rescale, running_max = softmax_weights(scores, row_max, to_base2, running_max, SLACK)
-    own_sums = thread_sums(weights)
-    factors = gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None]
-    return weights, rescale, running_max, gl.fma(running_sum, factors, own_sums)
+    return weights, rescale, running_max, advance_sums(running_sum, rescale, weights)
 
 
 @gluon.jit

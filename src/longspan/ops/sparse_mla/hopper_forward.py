@@ -24,6 +24,7 @@ from longspan.device.folds import thread_sums, total_of_threads
 from longspan.device.hopper import (
     FLAT,
     OPERAND,
+    advance_sums,
     aligned,
     await_other_warpgroup,
     barrier,
@@ -205,9 +206,7 @@ def _score_keys(
             shared_factors.store(rescale)
             fence_async_shared()  # the tensor cores read the weights
             publish(weight_ring, stage)
-            own_sums = thread_sums(weights)
-            factors = gl.convert_layout(rescale, gl.SliceLayout(1, own_sums.type.layout))[:, None]
-            running_sum = gl.fma(running_sum, factors, own_sums)
+            running_sum = advance_sums(running_sum, rescale, weights)
             step, message = step + 1, message + 1
 
         _copy_queries(workload, number + gl.num_programs(0), q, queries, DIM)
