@@ -15,7 +15,7 @@ from longspan.ops.select import configs as select_configs
 from longspan.ops.sparse_attention import configs as sparse_attention_configs
 from longspan.ops.sparse_mla import configs as sparse_mla_configs
 from tests.compile.offline import pretend, resources
-from tests.compile.variants import attend, batch_of, empty, on_runs
+from tests.compile.variants import attend, batch_of, empty, on_hopper_loss, on_runs
 
 DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}
 # Every target compiles each tile's most demanding variant. One target a vendor also compiles the lighter ones, which
@@ -167,6 +167,8 @@ def hopper(architecture):
     ):
         attend("hopper", dtype, dim, layout, **options)
     on_runs(torch.bfloat16)
+    for heads in (64, 128):
+        on_hopper_loss(torch.bfloat16, heads, 576)
     ids = torch.zeros(128, 1, 2048, dtype=torch.int32)
     for queries, dim, dtype, sink in ((128, 576, torch.bfloat16, None), (16, 512, torch.float16, empty(64))):
         q = empty(queries, 64, dim, dtype=dtype)

@@ -166,6 +166,15 @@ def indexer_loss():
         shapes = ((256, 4, 128), (256, 128), (256, 4), (256, 16, 256), (1024, 2, 256))
         operands = [empty(*shape, dtype=torch.bfloat16) for shape in shapes]
         longspan.indexer_loss(*operands, scale=0.1, pool_size=4, **stage, backend="triton")
+    for dtype, heads, dim in zip(DTYPES["hopper"], (64, 128), (576, 288), strict=True):
+        on_hopper_loss(dtype, heads, dim)
+
+
+def on_hopper_loss(dtype, heads, dim):
+    shapes = ((256, heads // 2, 128), (256, 128), (256, heads // 2), (256, heads, dim), (256, 1, dim))
+    operands, ids = [empty(*shape, dtype=dtype) for shape in shapes], torch.zeros(256, 1, 512, dtype=torch.int32)
+    loss = longspan.indexer_loss(*operands, scale=0.1, indices=ids, lse=empty(256, heads), backend="hopper")
+    loss.backward(loss.detach())
 
 
 def elementwise():

@@ -57,6 +57,7 @@ GROUPS = {
     "hopper_sparse_mla": Group("hopper", ("sparse_mla",), ("ops.sparse_mla.hopper", "device.hopper_sums")),
     "hopper_runs": Group("hopper", ("runs",), ("ops.attention.triton_runs", "ops.attention.hopper")),
     "sparse_indexer_loss": Group("triton", ("sparse_indexer_loss",), ("ops.indexer_loss.triton_sparse",)),
+    "hopper_indexer_loss": Group("hopper", ("sparse_indexer_loss",), ("ops.indexer_loss.hopper",)),
     "pooled_indexer_loss": Group("triton", ("sparse_pools", "dense_pools"), ("ops.indexer_loss.triton_target",)),
     "attention": Group("triton", ("attention",), ATTENTION),
     "decoding": Group("triton", ("decoding",), ("ops.attention.triton_decode", "ops.attention.triton_shares")),

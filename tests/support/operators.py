@@ -168,6 +168,7 @@ def _sparse_attention(backend, **inputs):
 
 
 def _loss_inputs(new, keys):
+    new = new._replace(dim=128) if new.site.backend == "hopper" else new
     return _indexer(new, keys, LOSS) | {"q": new.rows(2, new.dim), "kv": new.randn(keys, 1, new.dim)}
 
 
@@ -281,6 +282,7 @@ EXAMPLES = [
         lambda new: _loss_inputs(new.fewer(), new.tokens) | {"indices": new.fewer().ids(new.tokens)},
         _indexer_loss,
         LOSS,
+        hopper=True,
         deterministic=True,
     ),
     Example(

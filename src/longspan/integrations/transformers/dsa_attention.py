@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from longspan.core.torch_private import is_recording
 from longspan.integrations.transformers import plans
@@ -282,9 +282,16 @@ def _may_skip(indexer: nn.Module | None) -> bool:
     return all(is_bare_linear(part) or type(part).__name__.endswith("Norm") for part in indexer.children())
 
 
+def _saving_everything() -> Any:
+    return create_selective_checkpoint_contexts(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE)
+
+
 def _chosen_once(layer: SparseAttention, index: Index, layout: SparseLayout, kept: Kept | None) -> Tensor:
-    """The ids, `[batch, length, count]`. A compiler or selective checkpointing decides for itself what to keep."""
-    if kept is None or torch.compiler.is_compiling() or is_recording():
+    """The ids, `[batch, length, count]`. Selective checkpointing decides for itself what to keep."""
+    if kept is not None and torch.compiler.is_compiling():  # a graph cannot write to `kept`, but can be told to save
+        choose = functools.partial(_chosen_once, layer, index, layout, None)
+        return checkpoint(choose, use_reentrant=False, context_fn=_saving_everything)
+    if kept is None or is_recording():
         return layer.choose_keys(index, layout).view(*layout.starts.shape, -1)
     if kept.ids is None:
         kept.ids = _chosen_once(layer, index, layout, None)

@@ -60,7 +60,7 @@ def indexer_loss(
         head_group: the ranks that share attention's heads. Each passes its own `q`, `lse` and `sink`,
             and the same other tensors, and gets the whole loss and gradients.
         deterministic: ask for bitwise repeatable gradients.
-        backend: `None` (the fastest that fits), `"reference"` or `"triton"`.
+        backend: `None` (the fastest that fits), `"reference"`, `"triton"` or `"hopper"`.
 
     Returns:
         float32 `[S]`; 0 for a row without keys.

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from longspan.core.backends import MAX_TOKENS, limit_obstacle
-from longspan.core.kernels import Kernel, Table, is_deterministic
+from longspan.core.kernels import Kernel, Table, adds_in_any_order, is_deterministic
 from longspan.core.offsets import upload
 from longspan.core.operator import Backward, Operator
-from longspan.device.obstacles import triton_obstacle
+from longspan.device.obstacles import hopper_obstacle, triton_obstacle
 from longspan.ops.indexer_loss import reference
 from longspan.ops.indexer_loss.problem import Problem, Results
 
@@ -24,17 +24,42 @@ def _portable_limits(problem: Problem) -> str | None:
     return triton_obstacle(index_q) or triton_obstacle(kv) or too_large
 
 
-# Each module has both directions.
-KERNELS = Table(
+def _without_ids(problem: Problem) -> str | None:
+    return "it needs ids" if problem.indices is None else None
+
+
+def _hopper_limits(problem: Problem) -> str | None:
+    return hopper_obstacle(problem.device) or _without_ids(problem)
+
+
+def _target_limits(problem: Problem) -> str | None:
+    q, (_, heads, dim) = problem.q, problem.q.shape
+    if problem.pool_starts is not None or problem.pool_size > 1 or problem.kv.shape[1] > 1:
+        return "it takes one key head, and no pools"
+    if q.element_size() == 2 and heads <= 128 and dim <= 576 and dim % 16 == 0:
+        return None
+    return f"it takes a 16-bit q of up to 128 x 576 whose dim is a multiple of 16, got {q.dtype} of {heads} x {dim}"
+
+
+def _gradient_limits(problem: Problem) -> str | None:
+    q, (_, heads, dim) = problem.index_q, problem.index_q.shape
+    if q.element_size() == 2 and heads <= 64 and dim == 128:
+        return None
+    return f"it takes a 16-bit index_q of up to 64 heads of 128, got {q.dtype} of {heads} x {dim}"
+
+
+PORTABLE = (
+    Kernel("triton_sparse", "triton", (_portable_limits,), _without_ids),
+    Kernel("triton_dense", "triton", (_portable_limits,)),
+)
+HOPPER = (_portable_limits, _hopper_limits)
+FORWARD = Table("indexer_loss", __package__, Kernel("hopper_target", "hopper", (*HOPPER, _target_limits)), *PORTABLE)
+BACKWARD = Table(
     "indexer_loss",
     __package__,
-    Kernel(
-        "triton_sparse",
-        "triton",
-        (_portable_limits,),
-        lambda problem: "it needs ids" if problem.indices is None else None,
-    ),
-    Kernel("triton_dense", "triton", (_portable_limits,)),
+    Kernel("hopper_gradient", "hopper", (*HOPPER, _gradient_limits), adds_in_any_order),
+    *PORTABLE,
+    also={"hopper": HOPPER},
 )
 
 
@@ -67,7 +92,7 @@ def _outputs(problem: Problem, zeroed: bool = False) -> tuple[Tensor, Tensor, Te
 
 
 def _forward(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    kernel = KERNELS.module_for(problem)
+    kernel = FORWARD.module_for(problem)
     results = _outputs(problem, zeroed=problem.empty or kernel is reference)
     if not problem.empty:
         kernel.forward(_prepared(problem), Results(*results))
@@ -82,8 +107,8 @@ def _backward(
     lse = own_lse if problem.lse is None else problem.lse
     problem = _prepared(problem._replace(lse=lse, deterministic=is_deterministic(problem)))
     upstream = (grad_loss * problem.index_scale).masked_fill_(mass == 0, 0).contiguous()
-    return list(KERNELS.module_for(problem).backward(problem, upstream, score_lse, mass, target))
+    return list(BACKWARD.module_for(problem).backward(problem, upstream, score_lse, mass, target))
 
 
 OUTPUTS = ("loss", "score_lse", "mass", "target", "own_lse")  # those of `Results`
-indexer_loss = Operator("indexer_loss", _forward, _outputs, KERNELS, Backward(_backward, KERNELS, TRAINED, OUTPUTS))
+indexer_loss = Operator("indexer_loss", _forward, _outputs, FORWARD, Backward(_backward, BACKWARD, TRAINED, OUTPUTS))

@@ -161,9 +161,14 @@ def _launch_on(kernel: triton.JITFunction, problem: Problem, *own: object) -> No
     )  # fmt: skip
 
 
+def compare_with_target(problem: Problem, results: Results) -> None:
+    """Writes the loss and its statistics, once `results.target` is complete."""
+    _launch_on(_sparse_score_kernel, problem, results.target, RowResults(*results[:3]))
+
+
 def forward(problem: Problem, results: Results) -> None:
     fill_target(with_lse(problem, results.lse), results.target)
-    _launch_on(_sparse_score_kernel, problem, results.target, RowResults(*results[:3]))
+    compare_with_target(problem, results)
 
 
 def _key_gradient_bounds(problem: Problem, upstream: Tensor) -> Tensor:

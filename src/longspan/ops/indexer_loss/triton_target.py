@@ -7,6 +7,8 @@ A tile's heads belong to one group, and its keys have the same place in their po
 of several *passes*: one for each tile of heads and each place.
 """
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
@@ -141,25 +143,22 @@ def _launch_target(
     )  # fmt: skip
 
 
-def _launch_by_bands(problem: Problem, lse: Tensor, sink: Tensor | None, target: Tensor | None, first_key: int) -> None:
+def bands(problem: Problem) -> Iterator[tuple[Problem, slice]]:
     """The sparse stage takes a launch for each band of slots, so that its keys stay in L2 (see `device/cache.py`)."""
     indices = problem.indices
     if indices is None or (width := band_width(indices.shape[2], problem.kv)) == indices.shape[2]:
-        _launch_target(problem, lse, sink, target, first_key)
+        yield problem, slice(None)
         return
-    for first in range(0, indices.shape[2], width):
-        part = problem._replace(indices=indices[..., first : first + width])
-        if target is None:
-            _launch_target(part, lse, lse if first else sink, None, first_key)
-        else:
-            _launch_target(part, lse, None, target[:, first : first + width], first_key)
+    for slots in (slice(first, first + width) for first in range(0, indices.shape[2], width)):
+        yield problem._replace(indices=indices[..., slots]), slots
 
 
 def with_lse(problem: Problem, room: Tensor) -> Problem:
     """If the caller gave no `lse`, compute it into `room`."""
     if problem.lse is not None:
         return problem
-    _launch_by_bands(problem, room, merged_sink(problem.sink, problem.dtype), None, 0)
+    for band, slots in bands(problem):
+        _launch_target(band, room, room if slots.start else merged_sink(problem.sink, problem.dtype), None, 0)
     return problem._replace(lse=room)
 
 
@@ -174,7 +173,8 @@ def _clear_outside(target: Tensor, starts: Tensor, ends: Tensor, first_key: int)
 def fill_target(problem: Problem, target: Tensor, first_key: int = 0) -> None:
     """Sum over heads and ranks. Only the slots of a row's own keys are meaningful afterwards."""
     assert problem.lse is not None
-    _launch_by_bands(problem, problem.lse, None, target, first_key)
+    for band, slots in bands(problem):
+        _launch_target(band, problem.lse, None, target if band is problem else target[:, slots], first_key)
     if problem.head_group is not None and problem.starts is not None and problem.ends is not None:
         ends = problem.ends.clamp(max=first_key + len(problem.index_k))  # the target may be wider than the keys
         _clear_outside(target, problem.starts, ends, first_key)  # NCCL can be set to abort on a NaN
