@@ -48,7 +48,7 @@ def test_a_plan_made_in_inference_mode_trains(site):
     assert inputs["v"].grad.flatten(1).any(1).tolist() == [False, True, True, False]
 
 
-def assert_describes(schedule, mask):
+def assert_describes(schedule, mask, once=True):
     visits, seen = torch.zeros(len(mask)), torch.zeros(mask.shape)
     entries = schedule.entries.tolist()
     for first, count, begin, whole_end, end in schedule.tasks.tolist():
@@ -59,7 +59,7 @@ def assert_describes(schedule, mask):
             assert width == 128 if place < whole_end else 0 < width < 128
             assert 0 <= column <= mask.shape[1] - width
             seen[first : first + count, column : column + width] += 1
-    assert (visits == 1).all() and torch.equal(seen, mask.float())
+    assert (visits == 1 if once else visits > 0).all() and torch.equal(seen, mask.float())
 
 
 def assert_planned(pairs, queries, keys):
@@ -96,6 +96,34 @@ def test_equal_neighbours_join_and_long_tasks_go_first():
     pairs = [(i, i + 8, 0, 100) for i in range(0, 512, 8)] + [(512, 520, 0, 2000)]
     tasks = assert_planned(pairs, 520, 2000).by_query.tasks
     assert tasks[:, :2].tolist() == [[512, 8], [0, 128], [128, 128], [256, 128], [384, 128]]
+
+
+def with_a_tail(tokens=4400, tail=150):
+    """Blocks see themselves, and all but the first see the tail. No query sees the keys just before it."""
+    own = [(first, first + 100, first, first + 100) for first in range(0, tokens - tail - 200, 100)]
+    return [*own, (100, tokens, tokens - tail, tokens)]
+
+
+def test_keys_that_all_queries_see_are_also_listed_in_pieces():
+    by_key = assert_planned(pairs := with_a_tail(), 4400, 4400).by_key
+    assert (by_key.pieces[:, 4] - by_key.pieces[:, 2]).max() == 8
+    assert_describes(by_key._replace(tasks=by_key.pieces), range_mask(*ranges_of(pairs), 4400, 4400).T, once=False)
+    assert assert_planned(pairs[:-1], 4400, 4400).by_key.pieces is None
+
+
+@on("hopper")
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "dim", "dtype"),
+    [(2, 2, 128, torch.bfloat16), (4, 1, 64, torch.float16), (1, 1, 256, torch.bfloat16)],
+    ids=str,
+)
+def test_the_backward_sums_those_pieces(site, heads, key_heads, dim, dtype, monkeypatch):
+    from longspan.ops.attention import hopper_backward
+
+    taken, takes = [], hopper_backward._takes_pieces
+    monkeypatch.setattr(hopper_backward, "_takes_pieces", lambda *x: taken.append(takes(*x)) or taken[-1])
+    check(site, operands(site, 4400, 4400, heads, key_heads, dim=dim, value_dim=dim, dtype=dtype), with_a_tail())
+    assert taken and all(taken)
 
 
 @everywhere

@@ -14,10 +14,10 @@ import triton
 
 import longspan
 from longspan.core import kernels
-from longspan.ops.attention.api import attention_on_runs
 from longspan.ops.offsets import triton_kernels
 from longspan.ops.rope import triton_kernel as rope_kernel
 from longspan.ops.select import triton_select
+from tests.attention.runs import attend_on_runs
 from tests.compile.offline import pretend, stop_after_the_front_end
 
 HALVES, YES_NO = (torch.bfloat16, torch.float16), (False, True)
@@ -61,7 +61,7 @@ def attend(backend, dtype, dim, layout, sink=False, queries=256, keys=256, key_h
 def on_runs(dtype):
     q, runs = empty(256, 4, 256, dtype=dtype), torch.zeros(256, 16, dtype=torch.int32)
     with mock.patch.object(kernels, "wants_reference", return_value=False):
-        out, _ = attention_on_runs(q, q[:, :2], q[:, :2], runs, runs[:, 0], length=4, sequences=2, scale=0.1)
+        out, _ = attend_on_runs(q, q[:, :2], q[:, :2], runs, runs[:, 0], 4, [128] * 2, [128] * 2, scale=0.1)
         out.backward(out.detach())
 
 

@@ -68,6 +68,12 @@ def test_dense_chunks_of_queries_and_panels_of_keys(site, monkeypatch):
     check(site, call)
 
 
+@on("triton")
+def test_uneven_teams_of_heads_share_the_dense_keys_gradient(site, monkeypatch):
+    monkeypatch.setattr(configs, "TEAM_HEADS", 2)
+    check(site, arguments(site, "dense", 70, 150, index=(7, 32)))
+
+
 @everywhere
 @both_stages
 def test_the_target_follows_one_heads_sink(site, stage):

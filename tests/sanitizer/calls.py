@@ -16,10 +16,9 @@ import triton
 import triton.language as tl
 
 import longspan
-from longspan.ops.attention.api import attention_on_runs
 from longspan.ops.rope.api import rope_into
 from longspan.ops.select import triton_select
-from tests.attention.runs import causal_runs
+from tests.attention.runs import attend_on_runs, causal_runs
 from tests.paged.cases import with_gaps
 from tests.support.kernels import entry_kernels, launches
 from tests.support.operators import EXAMPLES, INDICES, PAGE, PLAN, Call, Example
@@ -147,11 +146,12 @@ def _lone_queries(new):
 
 def _runs(new):
     inputs = {name: new.randn(2 * new.tokens, 2, 256) for name in "qkv"}
-    return inputs | dict(zip(("indices", "ends"), causal_runs(new.site, 2, new.tokens, new.tokens, 3, 9), strict=True))
+    runs, ends = causal_runs(new.site, [new.tokens] * 2, [new.tokens] * 2, 3, 9)
+    return inputs | {"indices": runs, "ends": ends}
 
 
 def _on_runs(backend, q, k, v, indices, ends, deterministic=False):
-    return attention_on_runs(q, k, v, indices, ends, length=3, sequences=2, scale=0.1)
+    return attend_on_runs(q, k, v, indices, ends, 3, [len(q) // 2] * 2, [len(q) // 2] * 2, scale=0.1)
 
 
 def _rope(backend, x):
@@ -200,7 +200,7 @@ def with_garbage(call, inputs, dtype):
         tokens = len(inputs["q"])
         ranges = garbage(call.site.ints(torch.zeros(2, 30, 2), dtype), tokens).remainder(tokens + 1).sort().values
         plan = longspan.plan_ranges(*ranges, tokens, tokens)
-        return inputs | dict(zip(PLAN, plan.by_query + plan.by_key, strict=True))
+        return inputs | dict(zip(PLAN, plan.by_query[:2] + plan.by_key[:2], strict=True))
     return inputs | call.wild(inputs, dtype)
 
 

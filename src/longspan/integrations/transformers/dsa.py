@@ -10,10 +10,11 @@ from longspan.integrations.transformers import context, dsa_attention, dsa_loss,
 from longspan.integrations.transformers.documents import NO_CACHE, check_none, document_offsets
 from longspan.integrations.transformers.dsa_attention import SparseAttention
 from longspan.integrations.transformers.dsa_layout import SparseLayout, layout_from_counts
-from longspan.integrations.transformers.dsa_plain import Plain, find_plain
+from longspan.integrations.transformers.dsa_plain import OPENING, Plain, find_plain, read_ranges, whole_rows
 from longspan.integrations.transformers.families import Options, decoder_of
 from longspan.integrations.transformers.records import replaced
 from longspan.integrations.transformers.surgery import has_call_hooks, replace_classes, run_first
+from longspan.ops.attention.api import has_kernels_for_runs
 
 LAYER_TYPE = "indexed_attention"
 
@@ -81,17 +82,36 @@ def _with_blocks(base: Any, layout: SparseLayout, whole: SparseLayout) -> Sparse
         layout = replaced(layout, block_length=size, plain=(None,) * -(-length // size))
 
     longest = whole.slots if dense else _plain_length(base, layout)
-    batch, length = whole.starts.shape
-    if not longest or (whole.slot_of_id is None and whole.documents is None and whole.slots > longest):
+    if not longest:
         return layout
+    (batch, length), device = whole.starts.shape, whole.starts.device
     if whole.slot_of_id is None and whole.slots == length <= longest and layout.block_length is None:
-        rows = torch.arange(batch + 1, device=whole.starts.device) * length
+        rows = torch.arange(batch + 1, device=device) * length
         offsets = rows if whole.documents is None else whole.documents
         return replaced(layout, plain=(Plain(offsets, offsets),), chooses=False)
     if not dense and not inputs.can_read(whole.starts):
         return layout
-    plain = find_plain(whole.starts, whole.ends, longest, layout.block_length or length)
-    return replaced(layout, plain=plain, chooses=any(x is None or x.parts is not None for x in plain))
+    opening = OPENING * longest if not dense and _masks_openings(base, device) else 0
+    if dense or whole.slot_of_id is not None or whole.documents is not None:
+        ranges = read_ranges(whole.starts, whole.ends)
+    elif opening or length <= longest:
+        ranges = whole_rows(batch, length)
+    else:
+        return layout
+    plain = find_plain(ranges, device, longest, opening, layout.block_length or length)
+    return replaced(layout, plain=plain, chooses=any(x is None or x.needs_ids for x in plain))
+
+
+def _sparse_layers(base: Any) -> list[SparseAttention]:
+    return [layer.self_attn for layer in base.layers if isinstance(getattr(layer, "self_attn", None), SparseAttention)]
+
+
+def _masks_openings(base: Any, device: torch.device) -> bool:
+    """A mask counts a key once, so the ids must be the selector's own, which are distinct."""
+    layers, like = _sparse_layers(base), inputs.for_matmul(torch.empty(0, dtype=base.dtype, device=device))
+    if any(type(layer).choose_keys is not SparseAttention.choose_keys for layer in layers):
+        return False
+    return all(has_kernels_for_runs(like.view(0, dim)) for dim in {layer.qk_head_dim for layer in layers})
 
 
 def _plain_length(base: Any, layout: SparseLayout) -> int:
@@ -102,9 +122,7 @@ def _plain_length(base: Any, layout: SparseLayout) -> int:
     batch, length = layout.starts.shape
     if layout.invariant or layout.share is not None or layout.slots != length:
         return 0
-    layers = [
-        layer.self_attn for layer in base.layers if isinstance(getattr(layer, "self_attn", None), SparseAttention)
-    ]
+    layers = _sparse_layers(base)
     if batch > 1 and any(has_call_hooks(layer.kv_b_proj) for layer in layers):  # each row may have its own matrices
         return 0
     lengths = [layer.plain_length() for layer in layers if layer.indexer is not None]

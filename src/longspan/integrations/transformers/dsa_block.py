@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from longspan.integrations.transformers.context import Share
 from longspan.integrations.transformers.dsa_heads import map_heads
 from longspan.integrations.transformers.dsa_plain import Plain
-from longspan.ops.attention.api import attention
+from longspan.ops.attention.api import attention, attention_on_runs
 from longspan.ops.indexer_loss.api import indexer_loss
 from longspan.ops.sparse_mla.api import sparse_mla
 
@@ -50,12 +50,34 @@ class Tokens(NamedTuple):
     index_q: Any = None  # for the indexer loss
     weights: Any = None
 
-    def take(self, places: Tensor) -> "Tokens":
-        """Some of them, as one row."""
-        batch = self.queries.shape[0]
-        rows = (x if x is None else x.expand(batch, *x.shape[1:]).flatten(0, 1) for x in self)
-        taken: list[Any] = [x if x is None else x.index_select(0, places)[None] for x in rows]
-        return Tokens(*taken)
+    def divided(self, parts: tuple[Tensor, Tensor], leading: bool) -> list["Tokens"]:
+        """Each of `Plain.parts`, as one row."""
+        batch, sizes = self.queries.shape[0], [part.shape[0] for part in parts]
+
+        def divide(x: Tensor) -> Any:
+            row = x.expand(batch, *x.shape[1:]).flatten(0, 1)[None]
+            return row.split(sizes, 1) if leading else [row.index_select(1, part) for part in parts]
+
+        pairs = [(None, None) if x is None else divide(x) for x in self]
+        return [Tokens(*[pair[side] for pair in pairs]) for side in range(2)]
+
+
+class _Merged(torch.autograd.Function):
+    """One row from the results of both parts. Autograd's own backward would copy the whole gradient twice."""
+
+    @staticmethod
+    def forward(first: Tensor, second: Tensor, first_places: Tensor, second_places: Tensor) -> Tensor:
+        row = first.new_empty(1, first.shape[1] + second.shape[1], *first.shape[2:])
+        return row.index_copy_(1, first_places, first).index_copy_(1, second_places, second)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        first_places, second_places = ctx.saved_tensors
+        return grad.index_select(1, first_places), grad.index_select(1, second_places), None, None
 
 
 def attend(shared: Shared, plain: Plain | None, *by_token: Any) -> tuple[Tensor, ...]:
@@ -65,15 +87,10 @@ def attend(shared: Shared, plain: Plain | None, *by_token: Any) -> tuple[Tensor,
         return _absorbed(shared, tokens)
     if plain.parts is None:
         return _expanded(shared, plain, tokens)
-    (short, others), shape = plain.parts, tokens.queries.shape[:2]
-    results = zip(_expanded(shared, plain, tokens.take(short)), _absorbed(shared, tokens.take(others)), strict=True)
-    return tuple(
-        a.new_empty(1, shape.numel(), *a.shape[2:])
-        .index_copy_(1, short, a)
-        .index_copy_(1, others, b)
-        .view(*shape, *a.shape[2:])
-        for a, b in results
-    )
+    short, others = tokens.divided(plain.parts, plain.leading)
+    results = zip(_expanded(shared, plain, short), _absorbed(shared, others), strict=True)
+    rows = [torch.cat(pair, 1) if plain.leading else _Merged.apply(*pair, *plain.parts) for pair in results]
+    return tuple(row.view(*tokens.queries.shape[:2], *row.shape[2:]) for row in rows)
 
 
 def _queries(shared: Shared, tokens: Tokens) -> Tensor:
@@ -96,7 +113,17 @@ def _absorbed(shared: Shared, tokens: Tokens) -> tuple[Tensor, ...]:
 def _expanded(shared: Shared, plain: Plain, tokens: Tokens) -> tuple[Tensor, ...]:
     queries, angles = _queries(shared, tokens), (tokens.cos, tokens.sin)
     q = map_heads(queries, None, angles, invariant=shared.invariant)
-    if shared.share is None:
+    keys = {"starts": tokens.starts.flatten(), "ends": tokens.ends.flatten()}
+    if plain.masked:
+        assert tokens.ids is not None
+        starts, ids, (k, v) = keys["starts"], tokens.ids.flatten(0, 1), _keys_and_values(shared, plain.keys)
+        out, lse = attention_on_runs(
+            q.flatten(0, 1), k, v, ids - starts[:, None], keys["ends"] - starts,
+            length=1, offsets=(plain.query_offsets, plain.key_offsets), longest=plain.masked, scale=shared.scale,
+            sink=shared.sink,
+        )  # fmt: skip
+        keys = {"indices": ids[:, None]}
+    elif shared.share is None:
         k, v = _keys_and_values(shared, plain.keys)
         out, lse = _causal(shared, plain, q.flatten(0, 1), k, v, shared.sink)
     else:  # a token's own key is the last in its range
@@ -108,7 +135,7 @@ def _expanded(shared: Shared, plain: Plain, tokens: Tokens) -> tuple[Tensor, ...
         return (out,)
     with torch.no_grad():
         absorbed = map_heads(queries, shared.key_up, angles, invariant=shared.invariant).flatten(0, 1)
-    return out, _loss(shared, tokens, absorbed, lse, starts=tokens.starts.flatten(), ends=tokens.ends.flatten())
+    return out, _loss(shared, tokens, absorbed, lse, **keys)
 
 
 def _keys_and_values(shared: Shared, ids: Tensor | None) -> list[Tensor]:

@@ -103,7 +103,13 @@ def attend_to_runs(
         and batch * length >= DENSE_QUERIES
         and layout.slots - length // 2 <= DENSE_SURPLUS * count * size
     ):
-        return attention_on_runs(q, k, v, runs, ends, length=size, sequences=batch, scale=scale)
+        rows = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+        offsets = rows * length, rows * layout.slots
+        origins = offsets[1][:-1, None].expand(-1, length).flatten()
+        return attention_on_runs(
+            q, k, v, runs - origins[:, None], ends - origins, length=size, offsets=offsets, longest=layout.slots,
+            scale=scale,
+        )  # fmt: skip
     options: dict[str, Any] = {"block_size": size, "ends": ends, "scale": scale, "batch_invariant": layout.invariant}
     return tuple(sparse_attention(q, k, v, runs[:, None], return_lse=True, **options))
 

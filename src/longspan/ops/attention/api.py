@@ -8,6 +8,7 @@ from longspan.core.checks import FLOATS, INDICES, check_flag, check_tensor
 from longspan.core.hints import TensorOrPair
 from longspan.core.offsets import check_offsets
 from longspan.core.replay import replayed
+from longspan.core.sinks import checked_sink
 from longspan.ops.attention import library
 from longspan.ops.attention.checks import check_queries, check_values, checked_logits, checked_reach, checked_switches
 from longspan.ops.attention.plan import RangePlan, plan_ranges
@@ -114,9 +115,9 @@ def range_attention(
     _check_plan(plan, q, k)
     sink, scale, softcap = checked_logits(q, sink, scale, softcap)
     return_lse, query_chunk_size, deterministic = checked_switches(return_lse, query_chunk_size, deterministic, backend)
-    (tasks, entries), (key_tasks, key_entries) = plan.by_query, plan.by_key
+    (tasks, entries, _), (key_tasks, key_entries, key_pieces) = plan.by_query, plan.by_key
     problem = Problem(
-        q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, *NO_RUNS,
+        q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, key_pieces, *NO_RUNS,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, False, backend,
     )  # fmt: skip
     out, lse = library.attention(problem)
@@ -124,18 +125,18 @@ def range_attention(
 
 
 def attention_on_runs(
-    q: Tensor, k: Tensor, v: Tensor, runs: Tensor, ends: Tensor, *, length: int, sequences: int, scale: float
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, runs: Tensor, ends: Tensor, *, length: int,
+    offsets: tuple[Tensor, Tensor], longest: int, scale: float, sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`sparse_attention`'s output and `lse` from dense tiles under a mask, which is faster while the keys are few.
 
-    It is for longspan's own layers, and checks nothing. `runs` is `[Tq, K]`, and `length` is at most 32. There are
-    `sequences` causal sequences of one size, and a query names only keys that it may see. A key that is named twice
+    It is for longspan's own layers, and checks little. `offsets` are the int32 ones of the queries and the keys of
+    causal sequences, which have at most `longest` of each. `runs` is `[Tq, K]`, and `length` is at most 32. Runs and
+    `ends` count from their sequence's first key, and a query names only keys that it may see. A key that is named twice
     counts once, and all operands are assumed finite.
     """
-    steps = torch.arange(sequences + 1, dtype=torch.int32, device=q.device)
-    query_offsets, key_offsets = (steps * (x.shape[0] // sequences) for x in (q, k))
     problem = Problem(
-        q, k, v, None, query_offsets, key_offsets, None, *NO_PLAN, runs, ends, length,
+        q, k, v, checked_sink(sink, q.shape[1], q.device), *offsets, None, *NO_PLAN, runs, ends, length, longest,
         scale, 0.0, MAX_TOKENS, 0, 512, False, False, None,
     )  # fmt: skip
     return library.attention(problem)
@@ -153,8 +154,9 @@ def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:
         raise ValueError(
             f"plan must be for {q.shape[0]} queries and {k.shape[0]} keys, got {plan.query_len} and {plan.key_len}"
         )
-    for tasks, entries in (plan.by_query, plan.by_key):
-        check_tensor("plan", tasks, ("tasks", 5), (torch.int32,), q.device)
+    for tasks, entries, pieces in (plan.by_query, plan.by_key):
+        for table in (tasks,) if pieces is None else (tasks, pieces):
+            check_tensor("plan", table, ("tasks", 5), (torch.int32,), q.device)
         check_tensor("plan", entries, ("entries", 2), (torch.int32,), q.device)
 
 

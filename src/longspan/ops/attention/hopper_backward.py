@@ -245,13 +245,27 @@ def _least_divisor(number: int, least: float) -> int:
     return next(each for each in range(1, number + 1) if each == number or (each >= least and number % each == 0))
 
 
+def _breadth(problem: Problem, keys: int) -> float:
+    """About how many programs one team keeps busy for as long as its longest runs."""
+    if problem.key_pieces is None or problem.key_entries is None:
+        return ceil_div(problem.k.shape[:-2].numel(), keys)
+    return len(problem.key_entries) / ceil_div(len(problem.q), keys)  # as if every query saw the longest task's keys
+
+
+def _takes_pieces(problem: Problem, keys: int) -> bool:
+    """Whether a plan's longest tasks are worth cutting, which sends all the keys' gradients through float32 sums."""
+    heads, key_heads = problem.q.shape[1], problem.k.shape[-2]
+    waves = WAVES if heads > key_heads else 1  # with fewer, teams would take the sums too
+    crowded = _breadth(problem, keys) * key_heads >= waves * target_of(problem.device).processors
+    return problem.key_pieces is not None and not crowded
+
+
 def _teams(problem: Problem, keys: int) -> tuple[int, int]:
     """Into how many teams a key head's query heads are divided, and how many teams start abreast."""
     heads, key_heads = problem.q.shape[1], problem.k.shape[-2]
-    if problem.by_key is not None:  # a plan may have keys that every query sees, which would finish long after the rest
-        return heads // key_heads, heads
-    teams_per_wave = target_of(problem.device).processors / ceil_div(problem.k.shape[:-2].numel(), keys)
-    shares = _least_divisor(heads // key_heads, max(FEWEST_TEAMS, WAVES * teams_per_wave) / key_heads)
+    teams_per_wave = target_of(problem.device).processors / _breadth(problem, keys)
+    fewest = FEWEST_TEAMS if problem.by_key is None else 1
+    shares = _least_divisor(heads // key_heads, max(fewest, WAVES * teams_per_wave) / key_heads)
     return shares, _least_divisor(shares * key_heads, 2 * teams_per_wave)
 
 
@@ -271,15 +285,17 @@ def backward(
         tokens, heads, dim, value_dim, block,
     )  # fmt: skip
 
+    if in_pieces := _takes_pieces(problem, config.keys):
+        problem = problem._replace(key_tasks=problem.key_pieces, key_pieces=None)
     shares, abreast = _teams(problem, config.keys)
-    turnstiles, copies = None, 1
+    turnstiles, copies, summed = None, 1, shares > 1 or in_pieces
     if is_deterministic(problem):
         turnstiles = lse.new_zeros(
             1 + slot_count(q, problem.query_offsets, TILE.value) * heads + heads, dtype=torch.int32
         )
         copies = shares
     grad_k, grad_v = (
-        lse.new_zeros(key_heads, copies, *sums_shape(x)[1:]) if shares > 1 else new_gradient(x) for x in (k, v)
+        lse.new_zeros(key_heads, copies, *sums_shape(x)[1:]) if summed else new_gradient(x) for x in (k, v)
     )
     (slots, plan), mask = key_work(problem, config.keys), None if problem.runs is None else mask_by_key(problem)
     launch(
@@ -293,7 +309,7 @@ def backward(
     )  # fmt: skip
     del q, k, v, grad_out  # they may be copies
 
-    if shares > 1:
+    if summed:
         grad_k, grad_v = (x.sum(1) if copies > 1 else x[:, 0] for x in (grad_k, grad_v))
         grad_k, grad_v = finish_sums(grad_k, problem.k), finish_sums(grad_v, problem.v)
     return finish_sums(sums, problem.q, problem.scale), grad_k, grad_v, statistics[..., 1].T

@@ -14,6 +14,7 @@ from longspan.core.checks import INDICES, check_int, check_tensor
 from longspan.ops.attention.segments import Intervals, enumerated, first_places, segments_of
 
 TILE = 128  # the most rows in a task, and the most columns in an entry
+SHORTEST_PIECE = 8  # entries
 
 
 class Schedule(NamedTuple):
@@ -21,6 +22,7 @@ class Schedule(NamedTuple):
 
     tasks: Tensor  # int32 [N, 5]: first row, row count, begin, whole_end, end
     entries: Tensor  # int32 [M, 2]: first column, column count
+    pieces: Tensor | None = None  # of keys, if a few tasks are far longer than the rest: `tasks`, with those cut up
 
 
 class RangePlan(NamedTuple):
@@ -34,7 +36,7 @@ class RangePlan(NamedTuple):
     def to(self, device: torch.device | str) -> "RangePlan":
         """The same plan on another device."""
         with torch.inference_mode(False):
-            by_query, by_key = (Schedule(tasks.to(device), entries.to(device)) for tasks, entries in self[:2])
+            by_query, by_key = (Schedule._make(x if x is None else x.to(device) for x in each) for each in self[:2])
         return RangePlan(by_query, by_key, self.query_len, self.key_len)
 
 
@@ -59,6 +61,7 @@ def plan_ranges(q_ranges: Tensor, k_ranges: Tensor, query_len: int, key_len: int
     queries, keys = queries[:, used], keys[:, used]
     with torch.device("cpu"), torch.inference_mode(False):  # a plan made while validating may serve training too
         by_query, by_key = _schedule(queries, keys, query_len), _schedule(keys, queries, key_len)
+        by_key = by_key._replace(pieces=_in_pieces(by_key.tasks))
     return RangePlan(by_query, by_key, query_len, key_len).to(q_ranges.device)
 
 
@@ -128,3 +131,15 @@ def _schedule(rows: Tensor, columns: Tensor, row_len: int) -> Schedule:
     work = tasks[:, 4] - tasks[:, 2]
     order = torch.where(work > 2 * work.double().mean(), -work, 0).argsort(stable=True)
     return Schedule(tasks[order].int(), torch.cat([listed, chained]).int())
+
+
+def _in_pieces(tasks: Tensor) -> Tensor | None:
+    """Keys that all queries see make a task that would still be running long after the others."""
+    work = (tasks[:, 4] - tasks[:, 2]).long()
+    size = max(2 * int(work.sum()) // max(len(tasks), 1), SHORTEST_PIECE)
+    if not (work > 2 * size).any():
+        return None
+    task, step = enumerated(((work + size - 1) // size).clamp(min=1))
+    first, count, begin, whole_end, end = tasks[task].long().T
+    begin, end = begin + step * size, end.clamp(max=begin + (step + 1) * size)
+    return torch.stack([first, count, begin, whole_end.clamp(begin, end), end], 1).int()

@@ -8,8 +8,8 @@ from torch import Tensor
 from longspan.ops.attention.plan import Schedule
 
 NARROW_WINDOW = 512  # a window of fewer keys gets smaller tiles
-NO_PLAN = (None, None, None, None)
-NO_RUNS = (None, None, 0)
+NO_PLAN = (None, None, None, None, None)
+NO_RUNS = (None, None, 0, 0)
 
 
 class Problem(NamedTuple):
@@ -20,13 +20,15 @@ class Problem(NamedTuple):
     query_offsets: Tensor | None  # [B + 1], ordered and in bounds; None for one sequence
     key_bounds: Tensor | None  # packed: offsets [B + 1]; padded or paged: spans [B, 2]; None for all keys
     table: Tensor | None  # [B, width], resolved as in `ops/pages`
-    query_tasks: Tensor | None  # these four are a plan, which excludes offsets, padded keys and windows
+    query_tasks: Tensor | None  # these five are a plan, which excludes offsets, padded keys and windows
     query_entries: Tensor | None
     key_tasks: Tensor | None
     key_entries: Tensor | None
-    runs: Tensor | None  # these three narrow a causal mask, as in `attention_on_runs`
+    key_pieces: Tensor | None
+    runs: Tensor | None  # these four narrow a causal mask, as in `attention_on_runs`
     run_ends: Tensor | None
     run_length: int
+    longest: int
     scale: float
     softcap: float  # 0 is off
     left: int  # keys visible before and after a query's own position

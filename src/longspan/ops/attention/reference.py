@@ -69,7 +69,7 @@ def _band_chunks(problem: Problem) -> Iterator[Chunk]:
             key = torch.arange(low, high, device=problem.q.device)
             hidden = (key < position - problem.left) | (key > position + problem.right)
             if problem.runs is not None:
-                hidden |= ~_in_runs(problem, slice(first, last), key)
+                hidden |= ~_in_runs(problem, slice(first, last), key - key_start)
             keys = (sequence, slice(low, high)) if problem.padded else (slice(low, high),)
             yield Chunk(slice(first, last), keys, hidden)
 

@@ -9,14 +9,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longspan.device.launch import launch
+from longspan.device.launch import ceil_div, launch, padded
 from longspan.device.lift import lift_for, needs_lift
 from longspan.device.maths import INFINITY
-from longspan.device.storage import Packing, flat_start, packing_of, span_of, within_offsets
+from longspan.device.storage import Packing, Strided, flat_start, packing_of, pair_addresses, span_of, strided, within_offsets
+from longspan.device.tiles import load_features, width_for
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_tasks import COUNTS, Counts
 
-BLOCK = 4096  # tokens per step
+BLOCK = 1024  # tokens per step
+NORMED = 8192  # elements per program of `_norm_kernel`
+
+
+@triton.jit(do_not_specialize=["rows", "tokens", "heads"])
+def _norm_kernel(
+    norms: tl.tensor, x: Strided, rows: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
+    DIM: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row is one head of one token."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    starts = pair_addresses(x, row // heads % tokens, row % heads) + row // heads // tokens * x.sequence_stride
+    values = load_features(starts[:, None], x.feature_stride, row < rows, 0, DIM, width_for(DIM), True).to(tl.float32)
+    tl.store(norms + row, tl.sqrt(tl.sum(values * values, 1)), row < rows)
+
+
+def _norms(x: Tensor) -> Tensor:
+    """Over the features. On rows this short, torch's own norm takes six times as long."""
+    norms, (tokens, heads, dim) = x.new_empty(x.shape[:-1], dtype=torch.float32), x.shape[-3:]
+    rows, count = NORMED // padded(dim), norms.numel()
+    launch(_norm_kernel, ceil_div(count, rows), x.device, norms, strided(x), count, tokens, heads, dim, rows)
+    return norms
 
 
 @triton.jit
@@ -53,14 +75,12 @@ def score_bounds(problem: Problem, grad_out: Tensor, grad_lse: Tensor) -> Tensor
     if not needs_lift(problem.q.dtype):
         return None
     v, (tokens, heads) = problem.v, grad_lse.shape
-    upstream_norms, value_norms = (
-        torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32).contiguous() for x in (grad_out, v)
-    )
+    upstream_norms, value_norms = _norms(grad_out), _norms(v)
     bounds = grad_lse.new_zeros(problem.sequences, v.shape[-2])
     launch(
         _bound_kernel, problem.sequences * heads, v.device, bounds, upstream_norms, grad_lse.contiguous(), value_norms,
         packing_of(problem.q, problem.query_offsets), packing_of(v, problem.key_bounds),
-        problem.sequences, tokens, v.shape[-3], heads, heads // v.shape[-2], BLOCK, num_warps=8,
+        problem.sequences, tokens, v.shape[-3], heads, heads // v.shape[-2], BLOCK,
     )  # fmt: skip
     return bounds
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 from longspan.core.tables import look_up
 
-WORKSPACE_BYTES = 208 * 2**20  # the dense stage's chunk; the rest of 256 MiB is for copies of a panel's keys
+WORKSPACE_BYTES = 208 * 2**20  # the dense stage's chunk; the rest of 256 MiB is for copies of a panel's keys, and:
+KEY_SUM_BYTES = 32 * 2**20  # few keys make few programs, so teams of heads then have sums of their own
+TEAM_HEADS = 4  # at least
 PANEL = 16_384  # the most keys in a chunk
 ALIGNMENT = 256  # chunks hold whole tiles
 

@@ -157,7 +157,8 @@ def backward(problem: Problem, upstream: Tensor, score_lse: Tensor, mass: Tensor
     """`upstream` includes `index_scale`. Every sum has one owner, so the gradients always repeat bitwise."""
     index_q, index_k, weights = problem.index_q, problem.index_k, problem.weights
     grad_q, grad_weights = index_q.new_empty(index_q.shape), weights.new_empty(weights.shape)
-    grad_k = index_k.new_zeros(index_k.shape, dtype=torch.float32)
+    teams = max(min(configs.KEY_SUM_BYTES // (4 * index_k.numel()), index_q.shape[1] // configs.TEAM_HEADS), 1)
+    grad_k = index_k.new_zeros(teams, *index_k.shape, dtype=torch.float32)
     # A non-finite value reaches its own rows through the scores. The products below take copies
     # without such values, or it would reach the other rows of a tile as 0 * NaN.
     factors = weights.float().nan_to_num(0, 0, 0).mul_(upstream[:, None])
@@ -168,8 +169,9 @@ def backward(problem: Problem, upstream: Tensor, score_lse: Tensor, mass: Tensor
         sums = triton_dense_gradients.Sums(queries, factors[rows] / peak, chunks.workspace, chunks.config)
         for keys, part in chunks.panels(rows):
             chunks.score(part, keys.start, None, score_lse[rows], mass[rows])
-            sums.add_panel(part, keys.start, grad_k[keys])
+            sums.add_panel(part, keys.start, grad_k[:, keys])
         grad_q[rows] = sums.queries.mul_(factors[rows, :, None] / LIFT.value)
         grad_weights[rows] = sums.weights.mul_(upstream[rows, None] / LIFT.value)
         del sums  # before the next chunk allocates its own
+    grad_k = grad_k.sum(0) if teams > 1 else grad_k[0]
     return grad_q, grad_k.mul_(peak / LIFT.value).to(index_k.dtype), grad_weights
