@@ -88,8 +88,12 @@ def attend(shared: Shared, plain: Plain | None, *by_token: Any) -> tuple[Tensor,
     if plain.parts is None:
         return _expanded(shared, plain, tokens)
     short, others = tokens.divided(plain.parts, plain.leading)
-    results = zip(_expanded(shared, plain, short), _absorbed(shared, others), strict=True)
-    rows = [torch.cat(pair, 1) if plain.leading else _Merged.apply(*pair, *plain.parts) for pair in results]
+    first = _expanded(shared, plain, short)
+    if plain.leading:
+        out, *losses = _absorbed(shared, others, ahead=first[0])
+        rows = [out, *(torch.cat(pair, 1) for pair in zip(first[1:], losses, strict=True))]
+    else:
+        rows = [_Merged.apply(*pair, *plain.parts) for pair in zip(first, _absorbed(shared, others), strict=True)]
     return tuple(row.view(*tokens.queries.shape[:2], *row.shape[2:]) for row in rows)
 
 
@@ -98,7 +102,8 @@ def _queries(shared: Shared, tokens: Tokens) -> Tensor:
     return queries.to(shared.kv.dtype).unflatten(2, (shared.key_up.shape[1], -1))
 
 
-def _absorbed(shared: Shared, tokens: Tokens) -> tuple[Tensor, ...]:
+def _absorbed(shared: Shared, tokens: Tokens, ahead: Tensor | None = None) -> tuple[Tensor, ...]:
+    """The output begins with `ahead`, that of earlier tokens."""
     assert tokens.ids is not None
     q = map_heads(_queries(shared, tokens), shared.key_up, (tokens.cos, tokens.sin), invariant=shared.invariant)
     shape, q, ids = q.shape[:2], q.flatten(0, 1), tokens.ids.reshape(-1, 1, tokens.ids.shape[2])
@@ -106,7 +111,8 @@ def _absorbed(shared: Shared, tokens: Tokens) -> tuple[Tensor, ...]:
         q, shared.kv, ids, scale=shared.scale, value_dim=shared.key_up.shape[3], sink=shared.sink, return_lse=True,
         batch_invariant=shared.invariant,
     )  # fmt: skip
-    out = map_heads(mixed.unflatten(0, shape), shared.value_up.mT, invariant=shared.invariant).flatten(2)
+    ahead = None if ahead is None else ahead.unflatten(2, (q.shape[1], -1))
+    out = map_heads(mixed.unflatten(0, shape), shared.value_up.mT, invariant=shared.invariant, ahead=ahead).flatten(2)
     return (out,) if shared.index_keys is None else (out, _loss(shared, tokens, q, lse, indices=ids))
 
 

@@ -17,7 +17,7 @@ from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_tasks import COUNTS
 
 BITS = tl.constexpr(64)
-RUNS = 256  # read at a time
+RUNS = 128  # read at a time
 
 
 class Mask(NamedTuple):
@@ -31,21 +31,35 @@ def words_of(mask: Mask, tile: tl.tensor, first_row: tl.tensor, lanes: tl.tensor
     return tl.load(mask.words + (tile.to(tl.int64) * mask.stride + first_row) + lanes, lanes < rows, 0)
 
 
+@triton.jit
+def _join_bits(left_tile: tl.tensor, left: tl.tensor, tile: tl.tensor, right: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tile, tl.where(left_tile == tile, left | right, right)
+
+
+@triton.jit
+def _firsts(runs: tl.tensor, stride: tl.tensor, slot: tl.tensor, count: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """-BITS for a run without a key."""
+    first = tl.load(runs + slot.to(tl.int64) * stride, slot < count, -1)
+    return tl.where((first >= 0) & (first < end), first, -BITS).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["row_stride", "run_stride", "end_stride", "count", "run_length", "longest"])
 def _mark_kernel(
     mask: Mask, runs: tl.tensor, row_stride: tl.tensor, run_stride: tl.tensor, ends: tl.tensor, end_stride: tl.tensor,
     count: tl.tensor, run_length: tl.tensor, longest: tl.tensor, RUNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program sets one query's bits."""
+    """A program sets one query's bits. Atomics on one word queue up, so neighbouring runs in it are joined first."""
     row = tl.program_id(0).to(tl.int64)
-    end = tl.minimum(tl.maximum(tl.load(ends + row * end_stride), 0), longest).to(tl.int64)
+    end = tl.minimum(tl.maximum(tl.load(ends + row * end_stride), 0), longest).to(tl.int32)
+    runs += row * row_stride
     for start in range(0, count, RUNS):
-        slot = start + tl.arange(0, RUNS)
-        first = tl.maximum(tl.load(runs + row * row_stride + slot * run_stride, slot < count, -1), -1).to(tl.int64)
-        length = tl.where(first >= 0, tl.maximum(tl.minimum(end - first, run_length), 0), 0)
-        ones, shift = (tl.full((RUNS,), 1, tl.int64) << length) - 1, first & (BITS - 1)
-        word = mask.words + first // BITS * mask.stride + row
-        tl.atomic_or(word, ones << shift, length > 0, sem="relaxed")
+        slot, stop = start + tl.arange(0, RUNS), tl.minimum(start + RUNS, count)
+        first = _firsts(runs, run_stride, slot, stop, end)
+        tile, shift, length = first // BITS, first & (BITS - 1), tl.minimum(end - first, run_length)
+        ones, word = (tl.full((RUNS,), 1, tl.int64) << length) - 1, mask.words + tile.to(tl.int64) * mask.stride + row
+        _, joined = tl.associative_scan((tile, ones << shift), 0, _join_bits)
+        is_last = _firsts(runs, run_stride, slot + 1, stop, end) // BITS != tile
+        tl.atomic_or(word, joined, (first >= 0) & is_last, sem="relaxed")
         tl.atomic_or(word + mask.stride, ones >> (-shift & (BITS - 1)), shift + length > BITS, sem="relaxed")
 
 
@@ -77,7 +91,7 @@ def mask_by_query(problem: Problem) -> Mask:
     assert runs is not None and ends is not None
     launch(
         _mark_kernel, runs.shape[0], runs.device, mask, runs, *runs.stride(), ends, ends.stride(0),
-        runs.shape[1], problem.run_length, problem.longest, RUNS,
+        runs.shape[1], problem.run_length, problem.longest, RUNS, num_warps=1,
     )  # fmt: skip
     return mask
 

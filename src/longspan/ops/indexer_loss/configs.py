@@ -46,7 +46,7 @@ PORTABLE_TARGET = {
     4: TargetConfig(Tiles(32, 64, 4, 2, step=16), Tiles(32, 64, 4, 2, step=16)),
 }
 TUNED_TARGET = {
-    ("sm_90", 2): TargetConfig(Tiles(64, 256, 4, 4, step=32), Tiles(256, 128, 8, 4)),
+    ("sm_90", 2): TargetConfig(Tiles(64, 256, 4, 4, step=32), Tiles(256, 128, 8, 4, splits=8)),
 }
 
 # Keyed by the indexer's (bytes per element, largest head dim).
