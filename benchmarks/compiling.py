@@ -12,7 +12,7 @@ from benchmarks.trial import BASELINES, OURS
 # The cases that bring a kernel of their own, slowest to compile first, and the fewest tokens that reach it.
 # None keeps the case's own count: torch.compile builds for one shape.
 REHEARSED = {
-    ("models", "glm-128K"): 4096,
+    ("models", "glm-128K"): 6144,
     ("models", "qwen4-128K"): 4096,
     ("models", "deepseek-v4-128K"): 4096,
     ("models", "gpt-oss-8K"): None,

@@ -112,11 +112,14 @@ def _short_calls(model: Any, ids: Tensor) -> tuple[Tensor, float]:
 def _checked_loss(model: Any, patched: Any, tolerance: float) -> float:
     """Stock eager's loss on a short text, once the patched model agrees with it."""
     ids = _ids(model, CHECKED_TOKENS)
-    (expected, expected_loss), (logits, loss) = _short_calls(_sharing_weights(model), ids), _short_calls(patched, ids)
-    # In a few rows a rounding picks another expert, hence the median.
-    error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
-    if not (error < tolerance and abs(loss / expected_loss - 1) < 0.005):
-        raise AssertionError(f"{OURS} is wrong: logits off by {error:.3g}, a loss of {loss} for {expected_loss}")
+    expected, expected_loss = _short_calls(_sharing_weights(model), ids)
+    with mock.patch("longspan.integrations.transformers.dsa.OPENING", 0):  # or GLM would not reach its sparse kernels
+        gathered = _short_calls(patched, ids)
+    for logits, loss in (gathered, _short_calls(patched, ids)):
+        # In a few rows a rounding picks another expert, hence the median.
+        error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
+        if not (error < tolerance and abs(loss / expected_loss - 1) < 0.005):
+            raise AssertionError(f"{OURS} is wrong: logits off by {error:.3g}, a loss of {loss} for {expected_loss}")
     return expected_loss
 
 

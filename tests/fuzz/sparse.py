@@ -142,9 +142,10 @@ def _runs(case, traits):
 
 
 def _loss_traits(draws, dealt):
+    odd = (5, 48) if dealt.backend == "hopper" else (5, 40)
     return {
         "indexer": draws.one_of((32, 128), (64, 128), (2, 32), (3, 48), (19, 24), (70, 64), (4, 200)),
-        "attention": draws.one_of((64, 576), (16, 576), (1, 16), (5, 40), (72, 64)),
+        "attention": draws.one_of((64, 576), (16, 576), (1, 16), odd, (72, 64)),
         "given": draws.one_of("sink", "lse", "neither"),
         "deterministic": draws.chance(0.3),
         "index_dtype": draws.one_of(torch.int32, torch.int64),
@@ -222,6 +223,6 @@ def _dense_loss(case, traits):
 KINDS = [
     Kind("sparse_mla", 16, ("triton", "hopper", None), _mla_traits, _mla),
     Kind("sparse_attention", 12, ("triton", None), _runs_traits, _runs),
-    Kind("sparse_indexer_loss", 8, ("triton", None), _loss_traits, _sparse_loss),
+    Kind("sparse_indexer_loss", 9, ("triton", "hopper", None), _loss_traits, _sparse_loss),
     Kind("dense_indexer_loss", 7, ("triton", None), _loss_traits, _dense_loss),
 ]

@@ -87,14 +87,14 @@ def test_compiled_layers_are_whole_graphs_that_choose_once(rows, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [[[700]], [[90, 410, -7, 193], [150, 550]]], ids=str)
 def test_the_mask_and_the_gather_agree_at_the_real_head_size(rows, monkeypatch):
-    sizes = {"qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256, "kv_lora_rank": 512, "index_topk": 96}
-    model = longspan.patch(stock_model("glm_moe_dsa", "cuda", **sizes).bfloat16())
+    sizes = {"qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256, "kv_lora_rank": 512}
+    model = longspan.patch(stock_model("glm_moe_dsa", "cuda", **sizes, index_head_dim=128, index_topk=96).bfloat16())
     layer, batch, seen, both = model.model.layers[0].self_attn, packed(rows, "cuda"), queries_seen(monkeypatch), []
     calls = []
     for opening in (2, 0):
         monkeypatch.setattr(dsa, "OPENING", opening)
         with layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True), torch.no_grad():
-            model(**batch)
+            model(**batch, use_cache=False)
         args, kwargs = calls[-1]
         assert bool(getattr(kwargs["attention_mask"].plain[0], "masked", 0)) == bool(opening)
         hidden = kwargs["hidden_states"].requires_grad_()

@@ -58,7 +58,7 @@ class Tokens(NamedTuple):
             row = x.expand(batch, *x.shape[1:]).flatten(0, 1)[None]
             return row.split(sizes, 1) if leading else [row.index_select(1, part) for part in parts]
 
-        pairs = [(None, None) if x is None else divide(x) for x in self]
+        pairs: list[Any] = [(None, None) if x is None else divide(x) for x in self]
         return [Tokens(*[pair[side] for pair in pairs]) for side in range(2)]
 
 

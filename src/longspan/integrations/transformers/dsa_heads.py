@@ -78,7 +78,7 @@ def _mapped(
         start.copy_(ahead)
     (front, back), (out_front, out_back) = _ends(x, cos), _ends(out, cos)
     if matrices is None:
-        out_front.copy_(front)
+        out.copy_(x)  # all of it, which is faster than a strided part
     else:
         torch.bmm(_by_head(front), matrices, out=_by_head(out_front))
     if cos is not None and sin is not None:

@@ -12,7 +12,16 @@ from torch import Tensor
 from longspan.device.launch import ceil_div, launch, padded
 from longspan.device.lift import lift_for, needs_lift
 from longspan.device.maths import INFINITY
-from longspan.device.storage import Packing, Strided, flat_start, packing_of, pair_addresses, span_of, strided, within_offsets
+from longspan.device.storage import (
+    Packing,
+    Strided,
+    flat_start,
+    packing_of,
+    pair_addresses,
+    span_of,
+    strided,
+    within_offsets,
+)
 from longspan.device.tiles import load_features, width_for
 from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_tasks import COUNTS, Counts

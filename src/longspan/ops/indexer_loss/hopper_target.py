@@ -42,6 +42,14 @@ def end_of(listed: IdList) -> gl.tensor:
 
 
 @gluon.jit
+def _new_parts(dtype: gl.constexpr, ROWS: gl.constexpr, PARTS: gl.constexpr) -> gl.tuple:
+    parts = ()
+    for _ in gl.static_range(PARTS):
+        parts = parts + (gl.allocate_shared_memory(dtype, [ROWS, PART], OPERAND),)  # type: ignore[assignment]
+    return parts
+
+
+@gluon.jit
 def _copy_run(parts: gl.tuple, rows: gl.tensor, present: gl.tensor, NUMBER: gl.constexpr, DIM: gl.constexpr) -> None:
     """One group of copies. It is empty if the parts end before this run."""
     for index in gl.static_range(NUMBER * RUN, min(NUMBER * RUN + RUN, len(parts))):
@@ -60,10 +68,7 @@ def _target_kernel(
     lane = gl.arange(0, TILE, gl.SliceLayout(1, copy_layout(gl.num_warps())))
     column = gl.arange(0, TILE, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     head = gl.arange(0, TILE, gl.SliceLayout(1, layout))
-    dtype: gl.constexpr = q.base.dtype.element_ty
-    parts = ()
-    for _ in gl.static_range(PARTS):
-        parts = parts + (gl.allocate_shared_memory(dtype, [TILE, PART], OPERAND),)  # type: ignore[assignment]
+    parts = _new_parts(q.base.dtype.element_ty, TILE, PARTS)
 
     # The heads pass through the keys' room.
     row = (gl.num_programs(0) - 1 - gl.program_id(0)).to(gl.int64)
