@@ -1,5 +1,6 @@
 """Range plans against a dense mask, and range attention against the dense oracle."""
 
+import pickle
 from functools import partial
 
 import pytest
@@ -8,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longspan
+from longspan.ops.attention.plan import pieces_of
 from tests.attention.cases import check_against, operands
 from tests.attention.oracle import masked_attention, range_mask
 from tests.attention.test_chunks import ScoreProducts
 from tests.support.sites import Site, everywhere, on, strided
 
+CPU = Site("reference", "cpu")
 # (first query, end, first key, end): overlapping, repeated, touching and empty. Some rows and keys go unused.
 PAIRS = [
     (150, 190, 3, 40),
@@ -108,7 +111,16 @@ def test_keys_that_all_queries_see_are_also_listed_in_pieces():
     by_key = assert_planned(pairs := with_a_tail(), 4400, 4400).by_key
     assert (by_key.pieces[:, 4] - by_key.pieces[:, 2]).max() == 8
     assert_describes(by_key._replace(tasks=by_key.pieces), range_mask(*ranges_of(pairs), 4400, 4400).T, once=False)
-    assert assert_planned(pairs[:-1], 4400, 4400).by_key.pieces is None
+    assert pieces_of(assert_planned(pairs[:-1], 4400, 4400).by_key) is None
+
+
+def test_a_plan_with_pieces_is_still_two_pairs_that_move_pickle_and_compile():
+    plan, inputs = longspan.plan_ranges(*ranges_of(with_a_tail()), 4400, 4400), operands(CPU, 4400, 4400, 1, 1, 8)
+    assert len(plan.by_query) == len(plan.by_key) == 2
+    assert pieces_of(plan.to("meta").by_key).is_meta
+    assert torch.equal(pieces_of(pickle.loads(pickle.dumps(plan)).by_key), pieces_of(plan.by_key))
+    compiled = torch.compile(longspan.range_attention, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(**inputs, plan=plan), longspan.range_attention(**inputs, plan=plan))
 
 
 @on("hopper")

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import longspan
-from longspan.ops.attention.api import attention_on_runs
 from tests.attention import cases as attention
-from tests.attention.runs import causal_runs
+from tests.attention.runs import attend_on_runs, causal_runs
+from tests.indexer_loss import cases as indexer_loss
 from tests.paged.cases import FP8, index_bytes, latent_bytes, random_latents
 from tests.select import cases as select
 from tests.sparse_mla import cases as sparse_mla
@@ -48,8 +48,8 @@ def planned_attention():
 def attention_under_a_mask():
     inputs = attention.operands(HOPPER, 1402, 1802, 12, 2, 256, dtype=torch.bfloat16)
     inputs.pop("sink", None)
-    runs, ends = causal_runs(HOPPER, 2, 701, 901, 3, 40)
-    run = partial(attention_on_runs, runs=runs, ends=ends, length=3, sequences=2, scale=0.06)
+    runs, ends = causal_runs(HOPPER, queries := [500, 902], keys := [700, 1102], 3, 40)
+    run = partial(attend_on_runs, runs=runs, ends=ends, length=3, queries=queries, keys=keys, scale=0.06)
     return partial(results_and_gradients, run, inputs, attention.upstream_for(HOPPER, inputs))
 
 
@@ -69,6 +69,13 @@ def sparse_attention(dim, value_dim=512, **options):
     upstream = sparse_mla.upstream_for(HOPPER, inputs, value_dim)
     attend = sparse_mla.attend(HOPPER, ids, value_dim=value_dim, **options)
     return partial(results_and_gradients, attend, inputs, upstream)
+
+
+def sparse_loss(heads, index_heads):
+    call = indexer_loss.arguments(HOPPER, "sparse", 611, 1500, 333, (index_heads, 128), (heads, 576), torch.bfloat16)
+    ends = torch.randint(-20, 360, (611, 1, 1), device="cuda")
+    call["indices"].masked_fill_(torch.arange(333, device="cuda") >= ends, -1)
+    return partial(indexer_loss.everything, HOPPER, call, HOPPER.randn(611))
 
 
 def quantised_latents():
@@ -101,6 +108,8 @@ CALLS = {
     "sparse_mla-288": ("sparse_mla", partial(sparse_attention, 288, 256)),
     "sparse_mla-quantised": ("sparse_mla.hopper_forward", quantised_latents),
     "sparse_mla-deterministic": ("sparse_mla", partial(sparse_attention, 576, deterministic=True)),
+    "indexer_loss-64": ("indexer_loss", partial(sparse_loss, 64, 32)),
+    "indexer_loss-128": ("indexer_loss", partial(sparse_loss, 128, 64)),
     "select-prefill": ("select", partial(selection, 701, 40_001, 2048)),
     "select-decoding": ("select", partial(selection, 67, 140_001, 1999)),
     "select-lone": ("select.hopper_teams", lone_selection),

@@ -47,6 +47,32 @@ def test_checkpointing_chooses_once_and_attends_twice(family, reentrant, block, 
     assert all(layer.gradient_checkpointing for layer in model.model.layers)
 
 
+@needs("glm_moe_dsa")
+@pytest.mark.parametrize(("whole", "weight"), [(True, 0), (False, WEIGHT)])
+def test_a_compiled_model_or_layer_chooses_once(whole, weight):
+    torch.compiler.reset()
+    (stock, model), batch = pair("glm_moe_dsa"), packed([[TOKENS]])
+    longspan.patch(model, indexer_loss_weight=weight).activation_checkpointing_enable()
+    for module in [model.model] if whole else model.model.layers:
+        module.compile(backend="aot_eager")
+    results(model, batch)
+    with torch.profiler.profile() as profile:
+        actual = results(model, batch)
+    assert_same(actual, one_by_one(stock, batch, weight))
+    assert sum(event.name == "longspan::select_topk" for event in profile.events()) == 2
+
+
+@needs("glm_moe_dsa")
+def test_compiled_layers_under_a_selective_policy_of_the_callers():
+    torch.compiler.reset()
+    (stock, model), batch = pair("glm_moe_dsa"), packed([[TOKENS]])
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": policy})
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager")
+    assert_same(results(model, batch), results(stock, batch))
+
+
 @sparse_families
 def test_without_their_loss_the_index_queries_are_made_once(family, monkeypatch):
     (stock, model), ids, calls = pair(family), random_ids("cpu"), []

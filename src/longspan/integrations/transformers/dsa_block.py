@@ -62,13 +62,16 @@ class Tokens(NamedTuple):
         return [Tokens(*[pair[side] for pair in pairs]) for side in range(2)]
 
 
-class _Merged(torch.autograd.Function):
-    """One row from the results of both parts. Autograd's own backward would copy the whole gradient twice."""
+def _merged(first: Tensor, second: Tensor, first_places: Tensor, second_places: Tensor) -> Tensor:
+    """One row from the results of both parts."""
+    row = first.new_empty(1, first.shape[1] + second.shape[1], *first.shape[2:])
+    return row.index_copy_(1, first_places, first).index_copy_(1, second_places, second)
 
-    @staticmethod
-    def forward(first: Tensor, second: Tensor, first_places: Tensor, second_places: Tensor) -> Tensor:
-        row = first.new_empty(1, first.shape[1] + second.shape[1], *first.shape[2:])
-        return row.index_copy_(1, first_places, first).index_copy_(1, second_places, second)
+
+class _Merged(torch.autograd.Function):
+    """Autograd's own backward would copy the whole gradient twice."""
+
+    forward = staticmethod(_merged)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -93,7 +96,9 @@ def attend(shared: Shared, plain: Plain | None, *by_token: Any) -> tuple[Tensor,
         out, *losses = _absorbed(shared, others, ahead=first[0])
         rows = [out, *(torch.cat(pair, 1) for pair in zip(first[1:], losses, strict=True))]
     else:
-        rows = [_Merged.apply(*pair, *plain.parts) for pair in zip(first, _absorbed(shared, others), strict=True)]
+        # Torch 2.11 compiles a function that returns what it wrote in place, and then loses its gradient.
+        merge = _merged if torch.compiler.is_compiling() else _Merged.apply
+        rows = [merge(*pair, *plain.parts) for pair in zip(first, _absorbed(shared, others), strict=True)]
     return tuple(row.view(*tokens.queries.shape[:2], *row.shape[2:]) for row in rows)
 
 

@@ -46,9 +46,9 @@ class SparseDecoderLayer(nn.Module):
     def _call_sparingly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under transformers' checkpointing, keep the ids, and checkpoint a long input's blocks in its place."""
         checkpointed = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
-        if not checkpointed or torch.compiler.is_compiling():
+        if not checkpointed:
             return super().__call__(*args, **kwargs)
-        if not (in_blocks := self._blocks_cover(kwargs)):
+        if torch.compiler.is_compiling() or not (in_blocks := self._blocks_cover(kwargs)):
             return super().__call__(*args, kept=self._new_kept(), **kwargs)
         self.gradient_checkpointing = False
         try:

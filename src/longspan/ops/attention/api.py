@@ -11,7 +11,7 @@ from longspan.core.replay import replayed
 from longspan.core.sinks import checked_sink
 from longspan.ops.attention import library
 from longspan.ops.attention.checks import check_queries, check_values, checked_logits, checked_reach, checked_switches
-from longspan.ops.attention.plan import RangePlan, plan_ranges
+from longspan.ops.attention.plan import RangePlan, pieces_of, plan_ranges
 from longspan.ops.attention.problem import NO_PLAN, NO_RUNS, Problem
 from longspan.ops.offsets.api import ordered_pair
 
@@ -115,9 +115,9 @@ def range_attention(
     _check_plan(plan, q, k)
     sink, scale, softcap = checked_logits(q, sink, scale, softcap)
     return_lse, query_chunk_size, deterministic = checked_switches(return_lse, query_chunk_size, deterministic, backend)
-    (tasks, entries, _), (key_tasks, key_entries, key_pieces) = plan.by_query, plan.by_key
+    (tasks, entries), (key_tasks, key_entries) = plan.by_query, plan.by_key
     problem = Problem(
-        q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, key_pieces, *NO_RUNS,
+        q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, pieces_of(plan.by_key), *NO_RUNS,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, False, backend,
     )  # fmt: skip
     out, lse = library.attention(problem)
@@ -154,10 +154,11 @@ def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:
         raise ValueError(
             f"plan must be for {q.shape[0]} queries and {k.shape[0]} keys, got {plan.query_len} and {plan.key_len}"
         )
-    for tasks, entries, pieces in (plan.by_query, plan.by_key):
-        for table in (tasks,) if pieces is None else (tasks, pieces):
-            check_tensor("plan", table, ("tasks", 5), (torch.int32,), q.device)
+    for tasks, entries in (plan.by_query, plan.by_key):
+        check_tensor("plan", tasks, ("tasks", 5), (torch.int32,), q.device)
         check_tensor("plan", entries, ("entries", 2), (torch.int32,), q.device)
+    if (pieces := pieces_of(plan.by_key)) is not None:
+        check_tensor("plan", pieces, ("pieces", 5), (torch.int32,), q.device)
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -22,7 +22,24 @@ class Schedule(NamedTuple):
 
     tasks: Tensor  # int32 [N, 5]: first row, row count, begin, whole_end, end
     entries: Tensor  # int32 [M, 2]: first column, column count
-    pieces: Tensor | None = None  # of keys, if a few tasks are far longer than the rest: `tasks`, with those cut up
+
+
+class Uneven(Schedule):
+    """A schedule with a few tasks far longer than the rest. It is still a pair, and a copy may lose its `pieces`."""
+
+    pieces: Tensor  # `tasks`, with the long ones cut up
+
+
+def pieces_of(schedule: Schedule) -> Tensor | None:
+    return getattr(schedule, "pieces", None)
+
+
+def _with_pieces(schedule: Schedule, pieces: Tensor | None) -> Schedule:
+    if pieces is None:
+        return schedule
+    uneven = Uneven(*schedule)
+    uneven.pieces = pieces.to(schedule.tasks.device)
+    return uneven
 
 
 class RangePlan(NamedTuple):
@@ -36,7 +53,8 @@ class RangePlan(NamedTuple):
     def to(self, device: torch.device | str) -> "RangePlan":
         """The same plan on another device."""
         with torch.inference_mode(False):
-            by_query, by_key = (Schedule._make(x if x is None else x.to(device) for x in each) for each in self[:2])
+            by_query, by_key = (Schedule(tasks.to(device), entries.to(device)) for tasks, entries in self[:2])
+            by_key = _with_pieces(by_key, pieces_of(self.by_key))
         return RangePlan(by_query, by_key, self.query_len, self.key_len)
 
 
@@ -61,7 +79,7 @@ def plan_ranges(q_ranges: Tensor, k_ranges: Tensor, query_len: int, key_len: int
     queries, keys = queries[:, used], keys[:, used]
     with torch.device("cpu"), torch.inference_mode(False):  # a plan made while validating may serve training too
         by_query, by_key = _schedule(queries, keys, query_len), _schedule(keys, queries, key_len)
-        by_key = by_key._replace(pieces=_in_pieces(by_key.tasks))
+        by_key = _with_pieces(by_key, _in_pieces(by_key.tasks))
     return RangePlan(by_query, by_key, query_len, key_len).to(q_ranges.device)
 
 
