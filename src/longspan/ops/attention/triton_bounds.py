@@ -27,7 +27,7 @@ from longspan.ops.attention.problem import Problem
 from longspan.ops.attention.triton_tasks import COUNTS, Counts
 
 BLOCK = 1024  # tokens per step
-NORMED = 8192  # elements per program of `_norm_kernel`
+NORMED = 2048  # elements per program of `_norm_kernel`
 
 
 @triton.jit(do_not_specialize=["rows", "tokens", "heads"])
@@ -43,7 +43,7 @@ def _norm_kernel(
 
 
 def _norms(x: Tensor) -> Tensor:
-    """Over the features. On rows this short, torch's own norm takes six times as long."""
+    """Over the features. Torch's own norm is slow on rows this short."""
     norms, (tokens, heads, dim) = x.new_empty(x.shape[:-1], dtype=torch.float32), x.shape[-3:]
     rows, count = NORMED // padded(dim), norms.numel()
     launch(_norm_kernel, ceil_div(count, rows), x.device, norms, strided(x), count, tokens, heads, dim, rows)
