@@ -56,7 +56,7 @@ def _covered(run: str, rows: list[Row]) -> str:
     """The run's operators, each with its cases if it has fewer than half of the operator's rows."""
     own, names = [row for row in rows if row["run"] == run], []
     for operator in dict.fromkeys(row["operator"] for row in own):
-        cases = [row["case"] for row in own if row["operator"] == operator]
+        cases = [row["case"].split()[0] for row in own if row["operator"] == operator]  # without a shape's number
         few = 2 * len(cases) < sum(row["operator"] == operator for row in rows)
         names.append(f"{operator} ({', '.join(dict.fromkeys(cases))})" if few else operator)
     return ", ".join(names)

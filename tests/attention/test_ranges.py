@@ -13,6 +13,7 @@ from longspan.ops.attention.plan import pieces_of
 from tests.attention.cases import check_against, operands
 from tests.attention.oracle import masked_attention, range_mask
 from tests.attention.test_chunks import ScoreProducts
+from tests.compile.offline import python_output
 from tests.support.sites import Site, everywhere, on, strided
 
 CPU = Site("reference", "cpu")
@@ -114,13 +115,44 @@ def test_keys_that_all_queries_see_are_also_listed_in_pieces():
     assert pieces_of(assert_planned(pairs[:-1], 4400, 4400).by_key) is None
 
 
-def test_a_plan_with_pieces_is_still_two_pairs_that_move_pickle_and_compile():
+def test_a_plan_with_pieces_moves_pickles_and_compiles():
     plan, inputs = longspan.plan_ranges(*ranges_of(with_a_tail()), 4400, 4400), operands(CPU, 4400, 4400, 1, 1, 8)
-    assert len(plan.by_query) == len(plan.by_key) == 2
     assert pieces_of(plan.to("meta").by_key).is_meta
     assert torch.equal(pieces_of(pickle.loads(pickle.dumps(plan)).by_key), pieces_of(plan.by_key))
     compiled = torch.compile(longspan.range_attention, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(**inputs, plan=plan), longspan.range_attention(**inputs, plan=plan))
+
+
+LAUNCHES = """
+import torch, longspan
+from longspan.core import replay
+from longspan.ops.attention import hopper_backward
+from tests.attention.test_ranges import ranges_of, with_a_tail
+from tests.compile.offline import pretend
+
+pretend("sm_90")
+replay.on_host = lambda tensor: False
+
+def show(kernel, programs, device, *args, **options):
+    if kernel is hopper_backward._backward_kernel:
+        print(args[2], args[6], args[7], args[0].grad_k.dtype)  # slots, a team's heads, teams abreast
+
+hopper_backward.launch = show
+plan = longspan.plan_ranges(*ranges_of(with_a_tail()), 4400, 4400)
+print(len(plan.by_key.tasks), len(plan.by_key.pieces))
+for heads, key_heads, calls in ((2, 2, replay.RECORD_AFTER + 3), (64, 64, 1), (64, 16, 1)):
+    q, k = (torch.empty(4400, count, 128, dtype=torch.bfloat16, requires_grad=True) for count in (heads, key_heads))
+    for _ in range(calls):
+        out = longspan.range_attention(q, k, k, plan, backend="hopper")
+    out.backward(out.detach())
+"""
+
+
+@pytest.mark.slow
+def test_pieces_are_taken_only_beside_little_other_work_and_also_from_a_replay():
+    counts, *launches = python_output("-c", LAUNCHES).splitlines()
+    tasks, pieces = counts.split()
+    assert launches == [f"{pieces} 1 2 torch.float32", f"{tasks} 1 64 torch.bfloat16", f"{tasks} 1 64 torch.float32"]
 
 
 @on("hopper")

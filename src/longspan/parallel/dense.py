@@ -124,8 +124,8 @@ def range_attention(
         query_chunk_size=query_chunk_size, deterministic=deterministic, backend=backend,
     )  # fmt: skip
     with rehearsal():
-        by_query, by_key = (schedule._replace(tasks=schedule.tasks[:0]) for schedule in plan[:2])
-        operator(q[:0], k[:0], v[:0], api.RangePlan(by_query, by_key, 0, 0), sink=sink)
+        no_tasks = plan.by_query._replace(tasks=plan.by_query.tasks[:0])
+        operator(q[:0], k[:0], v[:0], api.RangePlan(no_tasks, no_tasks, 0, 0), sink=sink)
     return by_heads(partial(operator, plan=plan), q, k, v, sink, peers)
 
 

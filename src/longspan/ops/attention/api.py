@@ -115,7 +115,7 @@ def range_attention(
     _check_plan(plan, q, k)
     sink, scale, softcap = checked_logits(q, sink, scale, softcap)
     return_lse, query_chunk_size, deterministic = checked_switches(return_lse, query_chunk_size, deterministic, backend)
-    (tasks, entries), (key_tasks, key_entries) = plan.by_query, plan.by_key
+    (tasks, entries), (key_tasks, key_entries) = plan.by_query, plan.by_key[:2]
     problem = Problem(
         q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, pieces_of(plan.by_key), *NO_RUNS,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, False, backend,
@@ -154,7 +154,7 @@ def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:
         raise ValueError(
             f"plan must be for {q.shape[0]} queries and {k.shape[0]} keys, got {plan.query_len} and {plan.key_len}"
         )
-    for tasks, entries in (plan.by_query, plan.by_key):
+    for tasks, entries in (plan.by_query, plan.by_key[:2]):
         check_tensor("plan", tasks, ("tasks", 5), (torch.int32,), q.device)
         check_tensor("plan", entries, ("entries", 2), (torch.int32,), q.device)
     if (pieces := pieces_of(plan.by_key)) is not None:

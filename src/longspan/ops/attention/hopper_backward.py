@@ -58,6 +58,7 @@ PART = 128  # features; with four warpgroups, ptxas refuses a wider product
 PREPARED = 4096  # elements per program of the preparing pass
 FEWEST_TEAMS = 8  # so that one long sequence among short ones still makes enough programs
 WAVES = 3  # of programs, at least, where the heads allow it
+OVERHANG = 4  # a plan's longest task is cut if it is this many times a processor's share of the work
 HANDOVER = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))  # of a float32 product, free of bank conflicts
 
 
@@ -245,26 +246,22 @@ def _least_divisor(number: int, least: float) -> int:
     return next(each for each in range(1, number + 1) if each == number or (each >= least and number % each == 0))
 
 
-def _breadth(problem: Problem, keys: int) -> float:
-    """About how many programs one team keeps busy for as long as its longest runs."""
-    if problem.key_pieces is None or problem.key_entries is None:
-        return ceil_div(problem.k.shape[:-2].numel(), keys)
-    return len(problem.key_entries) / ceil_div(len(problem.q), keys)  # as if every query saw the longest task's keys
-
-
 def _takes_pieces(problem: Problem, keys: int) -> bool:
     """Whether a plan's longest tasks are worth cutting, which sends all the keys' gradients through float32 sums."""
-    heads, key_heads = problem.q.shape[1], problem.k.shape[-2]
-    waves = WAVES if heads > key_heads else 1  # with fewer, teams would take the sums too
-    crowded = _breadth(problem, keys) * key_heads >= waves * target_of(problem.device).processors
-    return problem.key_pieces is not None and not crowded
+    if problem.key_pieces is None or problem.key_entries is None:
+        return False
+    tokens, heads, _ = problem.q.shape
+    share = len(problem.key_entries) * heads / target_of(problem.device).processors
+    return ceil_div(tokens, keys) > OVERHANG * share  # as if every query saw the longest task's keys
 
 
-def _teams(problem: Problem, keys: int) -> tuple[int, int]:
+def _teams(problem: Problem, keys: int, in_pieces: bool) -> tuple[int, int]:
     """Into how many teams a key head's query heads are divided, and how many teams start abreast."""
     heads, key_heads = problem.q.shape[1], problem.k.shape[-2]
-    teams_per_wave = target_of(problem.device).processors / _breadth(problem, keys)
-    fewest = FEWEST_TEAMS if problem.by_key is None else 1
+    if problem.by_key is not None and not in_pieces:  # long tasks start first, and neighbours share their sums in L2
+        return heads // key_heads, heads
+    teams_per_wave = target_of(problem.device).processors / ceil_div(problem.k.shape[:-2].numel(), keys)
+    fewest = 1 if in_pieces else FEWEST_TEAMS
     shares = _least_divisor(heads // key_heads, max(fewest, WAVES * teams_per_wave) / key_heads)
     return shares, _least_divisor(shares * key_heads, 2 * teams_per_wave)
 
@@ -286,8 +283,8 @@ def backward(
     )  # fmt: skip
 
     if in_pieces := _takes_pieces(problem, config.keys):
-        problem = problem._replace(key_tasks=problem.key_pieces, key_pieces=None)
-    shares, abreast = _teams(problem, config.keys)
+        problem = problem._replace(key_tasks=problem.key_pieces)
+    shares, abreast = _teams(problem, config.keys, in_pieces)
     turnstiles, copies, summed = None, 1, shares > 1 or in_pieces
     if is_deterministic(problem):
         turnstiles = lse.new_zeros(
