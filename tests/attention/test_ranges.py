@@ -115,8 +115,9 @@ def test_keys_that_all_queries_see_are_also_listed_in_pieces():
     assert pieces_of(assert_planned(pairs[:-1], 4400, 4400).by_key) is None
 
 
-def test_a_plan_with_pieces_moves_pickles_and_compiles():
+def test_a_plan_with_pieces_is_still_two_pairs_that_move_pickle_and_compile():
     plan, inputs = longspan.plan_ranges(*ranges_of(with_a_tail()), 4400, 4400), operands(CPU, 4400, 4400, 1, 1, 8)
+    assert len(plan) == 4 and len(plan.by_query) == len(plan.by_key) == 2
     assert pieces_of(plan.to("meta").by_key).is_meta
     assert torch.equal(pieces_of(pickle.loads(pickle.dumps(plan)).by_key), pieces_of(plan.by_key))
     compiled = torch.compile(longspan.range_attention, fullgraph=True, backend="aot_eager")

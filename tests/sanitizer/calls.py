@@ -200,7 +200,7 @@ def with_garbage(call, inputs, dtype):
         tokens = len(inputs["q"])
         ranges = garbage(call.site.ints(torch.zeros(2, 30, 2), dtype), tokens).remainder(tokens + 1).sort().values
         plan = longspan.plan_ranges(*ranges, tokens, tokens)
-        return inputs | dict(zip(PLAN, plan.by_query + plan.by_key[:2], strict=True))
+        return inputs | dict(zip(PLAN, plan.by_query + plan.by_key, strict=True))
     return inputs | call.wild(inputs, dtype)
 
 

@@ -130,7 +130,7 @@ def _range_inputs(new):
     ranges = new.site.ints([[[0, tokens], [third, tokens]], [[0, third], [2 * third, tokens]]]) + new.lead
     by_query, by_key, _, _ = longspan.plan_ranges(*ranges, new.lead + tokens, new.lead + tokens)
     inputs = {"q": new.rows(new.heads, new.dim), "k": new.rows(1, new.dim), "v": new.rows(1, new.dim)}
-    return inputs | dict(zip(PLAN, by_query + by_key[:2], strict=True))
+    return inputs | dict(zip(PLAN, by_query + by_key, strict=True))
 
 
 def _range_attention(backend, tasks, entries, key_tasks, key_entries, **inputs):

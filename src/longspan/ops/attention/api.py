@@ -77,7 +77,6 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-@replayed
 def range_attention(
     q: Tensor,
     k: Tensor,
@@ -110,14 +109,23 @@ def range_attention(
     Returns:
         `out [Tq, H, Dv]`; with `return_lse`, also the float32 log-sum-exp `[Tq, H]`, sinks included.
     """
+    pieces = pieces_of(plan.by_key) if isinstance(plan, RangePlan) else None  # a replay sees only a tuple's items
+    return _on_plan(q, k, v, plan, pieces, scale, softcap, sink, return_lse, query_chunk_size, deterministic, backend)
+
+
+@replayed
+def _on_plan(
+    q: Tensor, k: Tensor, v: Tensor, plan: RangePlan, pieces: Tensor | None, scale: float | None, softcap: float | None,
+    sink: Tensor | None, return_lse: bool, query_chunk_size: int, deterministic: bool, backend: str | None,
+) -> TensorOrPair:  # fmt: skip
     check_tensor("k", k, ("tokens", "heads", "dim"), FLOATS)
     _check_operands(q, k, v)
-    _check_plan(plan, q, k)
+    _check_plan(plan, pieces, q, k)
     sink, scale, softcap = checked_logits(q, sink, scale, softcap)
     return_lse, query_chunk_size, deterministic = checked_switches(return_lse, query_chunk_size, deterministic, backend)
-    (tasks, entries), (key_tasks, key_entries) = plan.by_query, plan.by_key[:2]
+    (tasks, entries), (key_tasks, key_entries) = plan.by_query, plan.by_key
     problem = Problem(
-        q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, pieces_of(plan.by_key), *NO_RUNS,
+        q, k, v, sink, None, None, None, tasks, entries, key_tasks, key_entries, pieces, *NO_RUNS,
         scale, softcap, MAX_TOKENS, MAX_TOKENS, query_chunk_size, deterministic, False, backend,
     )  # fmt: skip
     out, lse = library.attention(problem)
@@ -147,17 +155,17 @@ def has_kernels_for_runs(q: Tensor) -> bool:
     return not torch.compiler.is_compiling() and library.takes_runs(q)
 
 
-def _check_plan(plan: RangePlan, q: Tensor, k: Tensor) -> None:
+def _check_plan(plan: RangePlan, pieces: Tensor | None, q: Tensor, k: Tensor) -> None:
     if not isinstance(plan, RangePlan):
         raise TypeError(f"plan must come from plan_ranges, got {type(plan).__name__}")
     if plan.query_len != q.shape[0] or plan.key_len != k.shape[0]:
         raise ValueError(
             f"plan must be for {q.shape[0]} queries and {k.shape[0]} keys, got {plan.query_len} and {plan.key_len}"
         )
-    for tasks, entries in (plan.by_query, plan.by_key[:2]):
+    for tasks, entries in (plan.by_query, plan.by_key):
         check_tensor("plan", tasks, ("tasks", 5), (torch.int32,), q.device)
         check_tensor("plan", entries, ("entries", 2), (torch.int32,), q.device)
-    if (pieces := pieces_of(plan.by_key)) is not None:
+    if pieces is not None:
         check_tensor("plan", pieces, ("pieces", 5), (torch.int32,), q.device)
 
 

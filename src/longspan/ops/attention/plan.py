@@ -24,31 +24,41 @@ class Schedule(NamedTuple):
     entries: Tensor  # int32 [M, 2]: first column, column count
 
 
-class Uneven(NamedTuple):
-    """A `Schedule` in which a few tasks are far longer than the rest."""
+class Uneven(Schedule):
+    """A schedule with a few tasks far longer than the rest.
 
-    tasks: Tensor
-    entries: Tensor
+    `pieces` is no item, since callers unpack a schedule as a pair. A copy that loses them is only slower.
+    """
+
     pieces: Tensor  # `tasks`, with the long ones cut up
 
 
-def pieces_of(schedule: Schedule | Uneven) -> Tensor | None:
-    return schedule.pieces if isinstance(schedule, Uneven) else None
+def pieces_of(schedule: Schedule) -> Tensor | None:
+    return getattr(schedule, "pieces", None)
+
+
+def _with_pieces(schedule: Schedule, pieces: Tensor | None) -> Schedule:
+    if pieces is None:
+        return schedule
+    uneven = Uneven(*schedule)
+    uneven.pieces = pieces.to(schedule.tasks.device)
+    return uneven
 
 
 class RangePlan(NamedTuple):
     """What `plan_ranges` returns. Kernels trust its tensors, so they are not to be edited."""
 
     by_query: Schedule  # rows are queries, columns are keys
-    by_key: Schedule | Uneven  # the transpose
+    by_key: Schedule  # the transpose
     query_len: int
     key_len: int
 
     def to(self, device: torch.device | str) -> "RangePlan":
         """The same plan on another device."""
         with torch.inference_mode(False):
-            by_query, by_key = ([x.to(device) for x in each] for each in (self.by_query, self.by_key))
-        return RangePlan(Schedule(*by_query), type(self.by_key)(*by_key), self.query_len, self.key_len)
+            by_query, by_key = (Schedule(tasks.to(device), entries.to(device)) for tasks, entries in self[:2])
+            by_key = _with_pieces(by_key, pieces_of(self.by_key))
+        return RangePlan(by_query, by_key, self.query_len, self.key_len)
 
 
 def plan_ranges(q_ranges: Tensor, k_ranges: Tensor, query_len: int, key_len: int) -> RangePlan:
@@ -71,7 +81,8 @@ def plan_ranges(q_ranges: Tensor, k_ranges: Tensor, query_len: int, key_len: int
     used = (queries[0] < queries[1]) & (keys[0] < keys[1])
     queries, keys = queries[:, used], keys[:, used]
     with torch.device("cpu"), torch.inference_mode(False):  # a plan made while validating may serve training too
-        by_query, by_key = _schedule(queries, keys, query_len), _with_pieces(_schedule(keys, queries, key_len))
+        by_query, by_key = _schedule(queries, keys, query_len), _schedule(keys, queries, key_len)
+        by_key = _with_pieces(by_key, _in_pieces(by_key.tasks))
     return RangePlan(by_query, by_key, query_len, key_len).to(q_ranges.device)
 
 
@@ -143,14 +154,13 @@ def _schedule(rows: Tensor, columns: Tensor, row_len: int) -> Schedule:
     return Schedule(tasks[order].int(), torch.cat([listed, chained]).int())
 
 
-def _with_pieces(schedule: Schedule) -> Schedule | Uneven:
+def _in_pieces(tasks: Tensor) -> Tensor | None:
     """Keys that all queries see make a task that would still be running long after the others."""
-    tasks = schedule.tasks
     work = (tasks[:, 4] - tasks[:, 2]).long()
     size = max(2 * int(work.sum()) // max(len(tasks), 1), SHORTEST_PIECE)
     if not (work > 2 * size).any():
-        return schedule
+        return None
     task, step = enumerated(((work + size - 1) // size).clamp(min=1))
     first, count, begin, whole_end, end = tasks[task].long().T
     begin, end = begin + step * size, end.clamp(max=begin + (step + 1) * size)
-    return Uneven(*schedule, torch.stack([first, count, begin, whole_end.clamp(begin, end), end], 1).int())
+    return torch.stack([first, count, begin, whole_end.clamp(begin, end), end], 1).int()
