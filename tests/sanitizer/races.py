@@ -33,9 +33,11 @@ class Explanation(NamedTuple):
 
 
 _HANDOVER = r"def _\w+_kernel\(|gl\.warp_specialize\("
+# Where a kernel chooses among sets of roles, or returns early, the compiler gives that line to the same code.
+_CHOICE = r": (if CONSUMERS == 2:|if turnstiles is not None:|if steps is None:|return)( \||$)"
 EXPLAINED = [
     Explanation(
-        r"_(for|back)ward_kernel", "", _HANDOVER, _HANDOVER,
+        r"_(for|back)ward_kernel", "", _HANDOVER, f"{_HANDOVER}|{_CHOICE}",
         "The compiler's own code hands each warp its role and arguments through shared memory. The machine code has a "
         "barrier of the whole program between every such write and read, which racecheck misses for some warps. "
         "A kernel of a few lines with `warp_specialize` draws the same report.",
@@ -45,6 +47,12 @@ EXPLAINED = [
         "Sparse MLA's row factors. In the machine code every warp waits for `filled` before its reads, and for "
         "`emptied` before its writes, and each arrival follows its role's barrier. The reports name single warps of a "
         "few programs, and results under racecheck are bitwise those without it.",
+    ),
+    Explanation(
+        "_backward_kernel", "Read/Write", r"handover\.buffers\.load", r"handover\.buffers\.store",
+        "Attention's weights at 256 features. In the machine code the key side's reads come before a barrier of its "
+        "role, after which one thread arrives on `emptied`, and every warp of the value side waits for that before it "
+        "writes.",
     ),
 ]  # fmt: skip
 
