@@ -6,6 +6,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as stock
 from longspan.integrations.transformers.dsa import patch_sparse_layers
 from longspan.integrations.transformers.dsa_attention import SparseAttention
 from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
+from longspan.integrations.transformers.experts import GroupedExperts, replace_experts
 from longspan.integrations.transformers.families import Options
 
 
@@ -17,5 +18,10 @@ class DeepseekV32DecoderLayer(SparseDecoderLayer, stock.DeepseekV32DecoderLayer)
     pass
 
 
+class DeepseekV32Experts(GroupedExperts, stock.DeepseekV32Experts):
+    pass
+
+
 def patch_layers(model: nn.Module, options: Options) -> None:
     patch_sparse_layers(model, options, DeepseekV32Attention, DeepseekV32DecoderLayer)
+    replace_experts(model, DeepseekV32Experts)

@@ -6,6 +6,7 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as stock
 from longspan.integrations.transformers.dsa import patch_sparse_layers
 from longspan.integrations.transformers.dsa_attention import SparseAttention
 from longspan.integrations.transformers.dsa_layer import SparseDecoderLayer
+from longspan.integrations.transformers.experts import GroupedExperts, replace_experts
 from longspan.integrations.transformers.families import Options
 
 
@@ -19,5 +20,10 @@ class GlmMoeDsaDecoderLayer(SparseDecoderLayer, stock.GlmMoeDsaDecoderLayer):
     pass
 
 
+class GlmMoeDsaExperts(GroupedExperts, stock.GlmMoeDsaExperts):
+    pass
+
+
 def patch_layers(model: nn.Module, options: Options) -> None:
     patch_sparse_layers(model, options, GlmMoeDsaAttention, GlmMoeDsaDecoderLayer)
+    replace_experts(model, GlmMoeDsaExperts)
