@@ -81,7 +81,7 @@ def plan_ranges(q_ranges: Tensor, k_ranges: Tensor, query_len: int, key_len: int
     used = (queries[0] < queries[1]) & (keys[0] < keys[1])
     queries, keys = queries[:, used], keys[:, used]
     with torch.device("cpu"), torch.inference_mode(False):  # a plan made while validating may serve training too
-        by_query, by_key = _schedule(queries, keys, query_len), _schedule(keys, queries, key_len)
+        by_query, by_key = _schedule(queries, keys, query_len), _schedule(keys, queries, key_len, descending=True)
         by_key = _with_pieces(by_key, _in_pieces(by_key.tasks))
     return RangePlan(by_query, by_key, query_len, key_len).to(q_ranges.device)
 
@@ -100,7 +100,7 @@ def _checked_ranges(name: str, ranges: Tensor, length_name: str, length: int) ->
     return bounds
 
 
-def _listed_entries(lists: Intervals, segments: int) -> tuple[Tensor, Tensor]:
+def _listed_entries(lists: Intervals, segments: int, descending: bool) -> tuple[Tensor, Tensor]:
     """Entries of their own for each segment, and its (begin, whole_end, end) among them."""
     length = lists.end - lists.start
     interval, step = enumerated((length + TILE - 1) // TILE)
@@ -109,8 +109,8 @@ def _listed_entries(lists: Intervals, segments: int) -> tuple[Tensor, Tensor]:
     kind = 2 * lists.owner[interval] + (count < TILE)
     whole, partial = torch.bincount(kind, minlength=2 * segments).view(segments, 2).unbind(1)
     begin = first_places(whole + partial)
-    entries = torch.stack([first, count], 1)[kind.argsort(stable=True)]
-    return entries, torch.stack([begin, begin + whole, begin + whole + partial], 1)
+    order = (-kind).argsort(stable=True).flip(0) if descending else kind.argsort(stable=True)
+    return torch.stack([first, count], 1)[order], torch.stack([begin, begin + whole, begin + whole + partial], 1)
 
 
 def _chained_entries(lists: Intervals) -> tuple[Tensor, Tensor]:
@@ -138,10 +138,15 @@ def _chained_entries(lists: Intervals) -> tuple[Tensor, Tensor]:
     return torch.stack([first, count], 1), torch.stack([whole_end - whole, whole_end, whole_end + (remainder > 0)], 1)
 
 
-def _schedule(rows: Tensor, columns: Tensor, row_len: int) -> Schedule:
+def _schedule(rows: Tensor, columns: Tensor, row_len: int, descending: bool = False) -> Schedule:
+    """`descending` is for the Hopper backward, which takes a task's last entry first.
+
+    In a local mask, the next task starts later and its columns lie further on. If both walk up their columns, those two
+    shifts partly cancel, and it finds them still in L2.
+    """
     cuts, lists = segments_of(rows, columns, row_len)
     alone = torch.bincount(lists.owner)[lists.owner] == 1
-    listed, spans = _listed_entries(lists.where(~alone), len(cuts) - 1)
+    listed, spans = _listed_entries(lists.where(~alone), len(cuts) - 1, descending)
     chained, chained_spans = _chained_entries(lists.where(alone))
     spans[lists.owner[alone]] = chained_spans + len(listed)
 
