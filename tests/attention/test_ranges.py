@@ -124,6 +124,14 @@ def test_a_plan_with_pieces_is_still_two_pairs_that_move_pickle_and_compile():
     assert torch.equal(compiled(**inputs, plan=plan), longspan.range_attention(**inputs, plan=plan))
 
 
+def test_a_key_lists_its_queries_downwards_since_the_hopper_backward_begins_with_the_last():
+    pairs = [(0, 256, 0, 128), (512, 800, 0, 128), (0, 128, 256, 512)]
+    by_query, by_key = assert_planned(pairs, 800, 512)[:2]
+    for (tasks, entries), expected in ((by_query, [0, 256, 384]), (by_key, [640, 512, 128, 0, 768])):
+        (*_, begin, _, end), *_ = tasks[tasks[:, 0] == 0].tolist()
+        assert entries[begin:end, 0].tolist() == expected
+
+
 LAUNCHES = """
 import torch, longspan
 from longspan.core import replay
@@ -141,7 +149,7 @@ def show(kernel, programs, device, *args, **options):
 hopper_backward.launch = show
 plan = longspan.plan_ranges(*ranges_of(with_a_tail()), 4400, 4400)
 print(len(plan.by_key.tasks), len(plan.by_key.pieces))
-for heads, key_heads, calls in ((2, 2, replay.RECORD_AFTER + 3), (64, 64, 1), (64, 16, 1)):
+for heads, key_heads, calls in ((2, 2, replay.RECORD_AFTER + 3), (64, 64, 1), (64, 16, 1), (512, 128, 1)):
     q, k = (torch.empty(4400, count, 128, dtype=torch.bfloat16, requires_grad=True) for count in (heads, key_heads))
     for _ in range(calls):
         out = longspan.range_attention(q, k, k, plan, backend="hopper")
@@ -153,7 +161,8 @@ for heads, key_heads, calls in ((2, 2, replay.RECORD_AFTER + 3), (64, 64, 1), (6
 def test_pieces_are_taken_only_beside_little_other_work_and_also_from_a_replay():
     counts, *launches = python_output("-c", LAUNCHES).splitlines()
     tasks, pieces = counts.split()
-    assert launches == [f"{pieces} 1 2 torch.float32", f"{tasks} 1 64 torch.bfloat16", f"{tasks} 1 64 torch.float32"]
+    assert launches[:2] == [f"{pieces} 1 2 torch.float32", f"{tasks} 1 64 torch.bfloat16"]
+    assert launches[2:] == [f"{tasks} 1 64 torch.float32"] * 2  # more heads put no more of them abreast
 
 
 @on("hopper")

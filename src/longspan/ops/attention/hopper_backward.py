@@ -246,20 +246,25 @@ def _least_divisor(number: int, least: float) -> int:
     return next(each for each in range(1, number + 1) if each == number or (each >= least and number % each == 0))
 
 
+def _longest_task(problem: Problem, keys: int) -> float:
+    """Of a plan, over a processor's share of the work. It is at most that of keys which every query sees."""
+    assert problem.key_entries is not None
+    tokens, heads, _ = problem.q.shape
+    return ceil_div(tokens, keys) * target_of(problem.device).processors / max(len(problem.key_entries) * heads, 1)
+
+
 def _takes_pieces(problem: Problem, keys: int) -> bool:
     """Whether a plan's longest tasks are worth cutting, which sends all the keys' gradients through float32 sums."""
-    if problem.key_pieces is None or problem.key_entries is None:
-        return False
-    tokens, heads, _ = problem.q.shape
-    share = len(problem.key_entries) * heads / target_of(problem.device).processors
-    return ceil_div(tokens, keys) > OVERHANG * share  # as if every query saw the longest task's keys
+    return problem.key_pieces is not None and _longest_task(problem, keys) > OVERHANG
 
 
 def _teams(problem: Problem, keys: int, in_pieces: bool) -> tuple[int, int]:
     """Into how many teams a key head's query heads are divided, and how many teams start abreast."""
     heads, key_heads = problem.q.shape[1], problem.k.shape[-2]
-    if problem.by_key is not None and not in_pieces:  # long tasks start first, and neighbours share their sums in L2
-        return heads // key_heads, heads
+    if problem.by_key is not None and not in_pieces:
+        # With few heads abreast, neighbouring tasks start close together and share their queries in L2. But the last
+        # heads' long tasks must have time to end.
+        return heads // key_heads, _least_divisor(heads, heads * _longest_task(problem, keys))
     teams_per_wave = target_of(problem.device).processors / ceil_div(problem.k.shape[:-2].numel(), keys)
     fewest = 1 if in_pieces else FEWEST_TEAMS
     shares = _least_divisor(heads // key_heads, max(fewest, WAVES * teams_per_wave) / key_heads)
