@@ -247,7 +247,7 @@ def _least_divisor(number: int, least: float) -> int:
 
 
 def _longest_task(problem: Problem, keys: int) -> float:
-    """Of a plan, over a processor's share of the work. It is at most that of keys which every query sees."""
+    """A bound on a plan's longest task, as if every query saw its keys. The unit is a processor's share of the work."""
     assert problem.key_entries is not None
     tokens, heads, _ = problem.q.shape
     return ceil_div(tokens, keys) * target_of(problem.device).processors / max(len(problem.key_entries) * heads, 1)
